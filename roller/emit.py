@@ -13,7 +13,7 @@ from roller.analysis.support import require_support
 from roller.config import Backend, Config, Plan
 from roller.errors import DoesNotFitError, RollerError
 from roller.footprint import Footprint
-from roller.hardware import GPU, GPULike, get_gpu
+from roller.hardware import GPU, GPULike, as_built, get_gpu
 from roller.model.function import Sizes
 from roller.model.index import Index
 from roller.node import PrimFuncNode, Tile, as_node, work
@@ -76,6 +76,7 @@ def rank(
 ) -> list[Scored]:
     """Every candidate for one kernel that fits, with its estimate: a table for each family."""
     require_support(kernel, gpu)
+    gpu = as_built(gpu)
     if work(kernel, sizes) > _MAX_POINTS:
         raise RollerError(f"{kernel.name} has over 2^56 iterations. Lower its sizes.")
     tensor_cores = not node.get_tag("dlight.do_not_tensorize")

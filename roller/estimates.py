@@ -13,7 +13,7 @@ from roller.analysis.kernel import Kernel
 from roller.analysis.support import require_support
 from roller.emit import rank
 from roller.errors import RollerError, unknown
-from roller.hardware import GPU, GPULike, get_gpu
+from roller.hardware import GPU, GPULike, as_built, get_gpu
 from roller.model.function import Sizes
 from roller.model.index import Axis
 from roller.node import PrimFuncNode, as_node
@@ -76,6 +76,8 @@ def estimate(
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     profile, node = get_gpu(gpu), as_node(func)
+    if backend == "tvm":
+        profile = as_built(profile)
     sizes = node.sizes(opt_shapes)
     main = node.main_kernel(sizes)
     given = _read(main, sizes, WhatIfs(block, rstep, threads, stages, split))

@@ -4,6 +4,7 @@ from roller import dtypes
 from roller.analysis.kernel import Kernel
 from roller.errors import RollerError
 from roller.hardware import GPU
+from roller.hardware.toolchain import require_compiler
 from roller.model.value import Value, nodes
 
 _GIVEN = ("load", "slot", "scalar")  # values whose range only their type limits
@@ -15,6 +16,7 @@ _LACKING_FUNCTIONS = {
 
 
 def require_support(kernel: Kernel, gpu: GPU) -> None:
+    require_compiler(gpu)
     _check_types(kernel, gpu)
     _check_functions(kernel, gpu)
     if "int64" not in gpu.dtypes:

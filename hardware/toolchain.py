@@ -1,0 +1,49 @@
+"""Where TVM's compiler or runtime allows a kernel less than the hardware does."""
+
+import functools
+from dataclasses import replace
+
+from roller.errors import RollerError
+from roller.hardware.catalog import plain_arch
+from roller.hardware.gpu import GPU
+
+# TVM ignores the Target when it sets an AMDGPU kernel's launch bound. It asks the local GPU, which
+# says 1,024, and without one takes 256 (DetectROCMmaxThreadsPerBlock in codegen_amdgpu.cc).
+ROCM_THREADS_AWAY, _ROCM_THREADS_BESIDE = 256, 1024
+# TVM's web runtime never raises maxComputeWorkgroupSizeX above WebGPU's default.
+WEBGPU_THREADS_IN_X = 256
+
+# The processors, from GCN 3 on, of the LLVM 22 in TVM's wheel. Any other ends the process.
+_AMDGPU_PROCESSORS = {
+    *("gfx801", "gfx802", "gfx803", "gfx805", "gfx810"),
+    *("gfx900", "gfx902", "gfx904", "gfx906", "gfx908", "gfx909", "gfx90a", "gfx90c"),
+    *("gfx942", "gfx950", "gfx1010", "gfx1011", "gfx1012", "gfx1013"),
+    *(f"gfx103{n}" for n in range(7)),
+    *(f"gfx11{family}{n}" for family in "05" for n in range(4)),
+    *("gfx1200", "gfx1201", "gfx1250", "gfx1251"),
+}
+
+
+@functools.lru_cache(maxsize=128)
+def as_built(gpu: GPU) -> GPU:
+    """The GPU, with the limits that a one-dimensional block has wherever TVM builds it."""
+    threads, registers = min(gpu.max_threads, gpu.max_block_dims[0]), gpu.max_registers
+    if gpu.kind == "rocm":
+        threads = min(threads, ROCM_THREADS_AWAY)
+        registers = min(registers, gpu.block_registers // _ROCM_THREADS_BESIDE)
+    elif gpu.kind == "webgpu":
+        threads = min(threads, WEBGPU_THREADS_IN_X)
+    if (threads, registers) == (gpu.max_threads, gpu.max_registers):
+        return gpu
+    return replace(
+        gpu, max_threads=threads, max_registers=registers, warp_size=min(gpu.warp_size, threads)
+    )
+
+
+def require_compiler(gpu: GPU) -> None:
+    """Refuse a GPU for which a build would abort."""
+    if gpu.kind == "rocm" and plain_arch(gpu.arch) not in _AMDGPU_PROCESSORS:
+        raise RollerError(
+            f"TVM's LLVM cannot compile for {gpu.arch}, and ends the process if asked to. "
+            "Name an architecture that it knows, such as gfx90a, gfx942 or gfx1100."
+        )
