@@ -61,5 +61,7 @@ def policy_of(plan: Plan, kernel: Kernel, backend: Backend, sizes: Sizes) -> Pol
     if isinstance(product := roles.contraction(kernel), roles.Refusal):
         return None
     if plan.instruction:
+        if roles.type_refusal(product):
+            return None
         return TensorCorePolicy(product, backend, sizes, plan.instruction)
     return (GemvPolicy if plan.family == "gemv" else ContractionPolicy)(product, backend, sizes)

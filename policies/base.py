@@ -117,6 +117,10 @@ class Policy(ABC):
     def estimate(self, gpu: GPU, k: Knobs, resident: Ints) -> Estimate:
         """The time, when an SM holds `resident` blocks at once."""
 
+    def box_refusal(self, tilings: Tilings) -> str:
+        """Why a tile must be a run of consecutive points, if it must be and is not."""
+        return ""
+
     def buffers(self, k: Knobs) -> list[SharedBuffer]:
         return []
 

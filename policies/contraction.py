@@ -67,5 +67,6 @@ class ContractionPolicy(TiledPolicy):
 
     def registers(self, k: Knobs) -> Ints:
         words = max(1, dtypes.itemsize(self.accumulator_dtype) // 4)
-        held = words * (k.inner_rows * k.inner_cols + 2 * (k.inner_rows + k.inner_cols))
+        operands = (2 + len(self.product.scales)) * (k.inner_rows + k.inner_cols)
+        held = words * (k.inner_rows * k.inner_cols + operands)
         return (BASE_REGISTERS + held + self.copy_registers(k)).astype(int)

@@ -13,7 +13,7 @@ from roller.hardware import GPU
 from roller.model.function import Sizes
 from roller.model.index import ravel
 from roller.policies import latency
-from roller.policies.base import Groups, Knobs, Pins, Policy, ceil, lattice, powers
+from roller.policies.base import Groups, Knobs, Pins, Policy, Tilings, ceil, lattice, powers
 
 INDEX_INSTRUCTIONS = 4  # for each division in an address
 MAX_VECTORS = 16  # of one thread
@@ -45,9 +45,10 @@ class ElementwisePolicy(Policy):
         widths = [min(width, 16) for _, width, _ in self.widths]
         # Nothing is gained by a vector too short for the widest access to the largest stream.
         _, narrowest = max(zip([s.nbytes for s, _, _ in self.widths], widths, strict=True))
+        least = max(1 if pins.cols or len(self.reads) > 8 else narrowest, self.kernel.per_word)
         options = (
             powers(gpu.warp_size, min(gpu.max_threads, 512)),
-            powers(1 if pins.cols or len(self.reads) > 8 else narrowest, max(widths)),
+            powers(least, max(widths)),
         )
         if pins.cols:
             threads, vector = lattice(*options)
@@ -62,9 +63,17 @@ class ElementwisePolicy(Policy):
 
     def legal(self, k: Knobs) -> Any:
         items = ceil(k.cols, k.threads * k.vector)
+        tile = (k.inner_cols == items * k.vector) & (items <= MAX_VECTORS)
         return (
-            (k.inner_cols == items * k.vector) & (items <= MAX_VECTORS) & (k.stages * k.split == 1)
+            tile
+            & (np.gcd(k.vector, k.cols) % self.kernel.per_word == 0)
+            & (k.stages * k.split == 1)
         )
+
+    def box_refusal(self, tilings: Tilings) -> str:
+        if self.kernel.per_word == 1 or tilings.cols.is_run:
+            return ""
+        return f"{self.backend.kind} writes this type in whole words, so tile the last axes first"
 
     def registers(self, k: Knobs) -> Ints:
         """A thread holds all of its loads at once, and then the steps of all of its routines."""

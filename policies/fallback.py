@@ -43,7 +43,18 @@ class FallbackPolicy(Policy):
     def _bound(self, prefix: str) -> Index:
         return product(n for tag, n in self.nest.bound.items() if tag.startswith(prefix))
 
+    @property
+    def launch_extents(self) -> dict[str, Index]:
+        """Of a nest that its author has bound. Virtual threads run as plain loops."""
+        return {tag: n for tag, n in self.nest.bound.items() if "Idx." in tag}
+
     def _check_grid(self, gpu: GPU) -> None:
+        for dim, limit in zip("xyz", gpu.max_block_dims, strict=True):
+            if (threads := self._bound(f"threadIdx.{dim}").const) > limit:
+                raise DoesNotFitError(
+                    f"The function binds {threads:,} threads to threadIdx.{dim}, and {gpu.name} "
+                    f"allows {limit:,}. Bind fewer, or leave the loop unbound."
+                )
         for dim, limit in zip("xyz", gpu.max_grid_dims, strict=True):
             if (blocks := self._bound(f"blockIdx.{dim}").evaluate(self.sizes)) > limit:
                 raise DoesNotFitError(

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roller.analysis.kernel import Kernel
 from roller.analysis.roles import Refusal
-from roller.config import Plan
+from roller.config import Backend, Plan
 from roller.footprint import Ints
 from roller.hardware import GPU, occupancy
+from roller.model.function import Sizes
 from roller.policies.base import Knobs, Pins, Policy, ceil, take
+from roller.policies.elementwise import ElementwisePolicy
 from roller.policies.latency import Estimate
 from roller.policies.plans import make_plans
+from roller.policies.reduction import ReductionPolicy
 
 MAX_SPLIT_BYTES = 16 << 20
 VARIANTS_PER_TILE = 3  # so that a short list tries several tiles
@@ -56,6 +60,23 @@ def score(policy: Policy, gpu: GPU, request: Request) -> Scored | Refusal:
     return Scored(policy, k, registers[which], policy.estimate(gpu, k, resident[which]))
 
 
+def plainest(kernel: Kernel, gpu: GPU, sizes: Sizes) -> Scored | None:
+    """A thread for each result, or each word of results, and no shared memory.
+
+    It launches whatever the estimate of its registers: a compiler spills what does not fit.
+    """
+    if kernel.nest:
+        return None
+    family = ReductionPolicy if kernel.reductions else ElementwisePolicy
+    policy, width = family(kernel, Backend.of(gpu), sizes), kernel.per_word
+    threads = np.array([1 << (gpu.warp_size - 1).bit_length()])
+    k = Knobs(cols=threads * width, threads=threads, inner_cols=width, vector=width)
+    most = min(gpu.max_registers, gpu.block_registers // gpu.max_threads)
+    registers = np.minimum(policy.registers(k), [max(most - SPARE_REGISTERS, 1)])
+    resident = occupancy(gpu, threads, registers, 0).blocks
+    return Scored(policy, k, registers, policy.estimate(gpu, k, resident)) if resident else None
+
+
 def _rule(policy: Policy) -> str:
     if policy.instruction is None:
         return ""
@@ -65,7 +86,9 @@ def _rule(policy: Policy) -> str:
 def _pins(policy: Policy, request: Request) -> Pins | Refusal:
     block = request.block or [1] * len(policy.space)
     rstep = request.rstep or [1] * len(policy.kernel.raxes)
-    _, rows, cols, depth = policy.tilings(block, rstep)
+    _, rows, cols, depth = tilings = policy.tilings(block, rstep)
+    if any(request) and (reason := policy.box_refusal(tilings)):
+        return Refusal(reason)
     if math.prod([rows.length, cols.length, depth.length]) != math.prod([*block, *rstep]):
         tiled = [axis.name for group in policy.groups[1:] for axis in group]
         return Refusal(f"the {policy.family} kernel tiles only {tiled}; give 1 for other axes")
@@ -75,7 +98,9 @@ def _pins(policy: Policy, request: Request) -> Pins | Refusal:
 
 def _splits(policy: Policy, gpu: GPU, k: Knobs, resident: Ints, which: Any) -> tuple[Any, Ints]:
     """Add the splits that give each SM one block, and that give it as many as it holds."""
-    if not policy.partial_bytes():
+    results = sum(len(reduction.results) for reduction in policy.kernel.reductions)
+    has_bindings = len(policy.kernel.buffers) + results <= policy.backend.max_buffers  # for parts
+    if not policy.partial_bytes() or not has_bindings:
         return which, 1
     tiles = policy.tiles(k)
     room = MAX_SPLIT_BYTES // (policy.output_count * policy.partial_bytes())

@@ -17,7 +17,17 @@ from roller.model.function import Sizes
 from roller.model.index import Index, Variable
 from roller.model.value import nodes
 from roller.policies import latency
-from roller.policies.base import Groups, Knobs, Pins, Policy, ceil, is_power_of_two, lattice, powers
+from roller.policies.base import (
+    Groups,
+    Knobs,
+    Pins,
+    Policy,
+    Tilings,
+    ceil,
+    is_power_of_two,
+    lattice,
+    powers,
+)
 from roller.policies.latency import Floats
 
 MAX_ELEMENTS = 1024  # that a thread reduces in one step, all of them unrolled
@@ -157,6 +167,11 @@ class ReductionPolicy(Policy):
         order = self.parallel | (k.reduce_threads * k.split == 1)
         tile = (k.inner_cols == ceil(k.cols, across)) & (k.inner_rows == k.rows) & (k.stages == 1)
         return shape & order & tile & (k.rows * k.inner_cols * runs * run <= MAX_ELEMENTS)
+
+    def box_refusal(self, tilings: Tilings) -> str:
+        if self.parallel or tilings.depth.is_run:
+            return ""
+        return "the order of this reduction matters, so a step must take its last axes whole"
 
     def max_split(self, k: Knobs) -> Ints:
         if not self.parallel or len(self.kernel.reductions) > 2:

@@ -34,6 +34,8 @@ class TransposePolicy(Policy):
     @classmethod
     def of(cls, plain: ElementwisePolicy) -> "TransposePolicy | None":
         """The policy, if the kernel reads a large buffer against the grain of its output."""
+        if plain.kernel.per_word > 1:
+            return None
         space, target = [a for a in plain.kernel.space if a.extent != 1], plain.writes[0]
         cols = _consecutive(target, space)
         for source in plain.reads:

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from roller import dtypes
 from roller.footprint import Footprint
 
 if TYPE_CHECKING:
@@ -13,7 +14,11 @@ Family: TypeAlias = Literal[
     "elementwise", "transpose", "reduction", "gemv", "contraction", "tensorcore", "fallback"
 ]
 
-_NARROW = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}
+WORD_BITS = 32
+# The buffers that every device of a back end binds to one kernel: WebGPU's default, Vulkan's
+# required minimum, Metal's 31 less the one for scalars, and half of the bytes that the others allow
+# for parameters (1,024 in OpenCL, 4,096 in CUDA and HIP).
+_BINDINGS = {"webgpu": 8, "vulkan": 4, "metal": 30, "opencl": 64, "cuda": 256, "rocm": 256}
 
 
 class Backend(NamedTuple):
@@ -31,6 +36,7 @@ class Backend(NamedTuple):
     @classmethod
     @functools.lru_cache(maxsize=128)
     def of(cls, gpu: "GPU") -> "Backend":
+        matrix_types = {i.input_dtype for i in gpu.instructions if gpu.kind == "cuda"}
         return cls(
             gpu.kind,
             gpu.warp_size,
@@ -41,10 +47,42 @@ class Backend(NamedTuple):
             # TVM's web runtime folds a longer grid itself, and then runs one block too many.
             gpu.max_grid_dims[gpu.kind == "webgpu"],
             # Elsewhere TVM widens them, shared buffers included.
-            tuple(
-                sorted({i.input_dtype for i in gpu.instructions if gpu.kind == "cuda"} & _NARROW)
-            ),
+            tuple(sorted(filter(dtypes.is_narrow_float, matrix_types))),
         )
+
+    @property
+    def max_buffers(self) -> int:
+        return _BINDINGS[self.kind]
+
+    def emulates(self, dtype: str) -> bool:
+        """Whether Roller converts a float's bits itself."""
+        return dtypes.is_narrow_float(dtype) and dtype not in self.narrow_floats
+
+    def per_word(self, dtype: str) -> int:
+        """The elements of a caller's tensor that share a word, where only words can be accessed.
+
+        WGSL has no type under 32 bits but f16.
+        """
+        packs = self.kind == "webgpu" and dtype != "float16"
+        return max(WORD_BITS // dtypes.bits(dtype), 1) if packs else 1
+
+    def computed_as(self, dtype: str) -> str:
+        """The type in which arithmetic is done. No GPU has any for 8-bit floats."""
+        if self.emulates(dtype) or dtype.startswith("float8"):
+            return "float32"
+        if (dtype == "int64" and not self.has_int64) or (
+            "int" in dtype and self.per_word(dtype) > 1
+        ):
+            return "uint32" if dtype.startswith("u") else "int32"
+        return dtype
+
+    def held_as(self, dtype: str) -> str:
+        """The type of a kernel's own arrays: its registers, shared memory and global scratch."""
+        if self.emulates(dtype) or dtype == "bool":
+            if self.per_word(dtype) > 1:
+                return "uint32"
+            return dtype if dtype == "bool" else f"uint{dtypes.bits(dtype)}"
+        return dtype if dtypes.is_float(dtype) else self.computed_as(dtype)
 
 
 class Instruction(NamedTuple):

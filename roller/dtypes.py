@@ -21,5 +21,10 @@ def itemsize(dtype: str) -> int:
     return -(-bits(dtype) // 8)
 
 
+def is_narrow_float(dtype: str) -> bool:
+    """bfloat16 and the 8-bit formats, which most back ends lack."""
+    return dtype == "bfloat16" or dtype.startswith("float8")
+
+
 def is_float(dtype: str) -> bool:
     return "float" in dtype

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from roller import arguments
+from roller import arguments, dtypes
 from roller.analysis import memory
 from roller.analysis.kernel import Kernel
 from roller.analysis.roles import Refusal
@@ -18,7 +18,7 @@ from roller.model.function import Sizes
 from roller.model.index import Index
 from roller.node import PrimFuncNode, Tile, as_node, work
 from roller.policies import Policy, policies_for, policy_of
-from roller.policies.ranking import Request, Scored, best_plans, score
+from roller.policies.ranking import Request, Scored, best_plans, plainest, score
 from roller.records import RecordsLike, measured_first
 
 MAX_TOPK = 10_000
@@ -45,7 +45,8 @@ def emit_configs(
     With `records`, a file that `tune` wrote, the measured best comes first.
     """
     topk = checked_topk(topk)
-    profile, node = get_gpu(gpu), as_node(func)
+    profile = get_gpu(gpu)
+    node = as_node(func).on(backend := Backend.of(profile))
     if records is not None:
         emit = partial(emit_configs, node, profile, block=block, rstep=rstep, stages=stages)
         return measured_first(records, lambda k: emit(min(k, MAX_TOPK), opt_shapes), topk)
@@ -56,10 +57,10 @@ def emit_configs(
     for kernel in node.kernels:
         request, count = (pinned, topk) if kernel is main else (Request(), 1)
         plans = best_plans(rank(node, kernel, profile, sizes, request), profile, request, count)
-        if stored := _intermediate_bytes(node, kernel, sizes):
+        if stored := _intermediate_bytes(node, kernel, sizes, backend):
             plans = [plan._replace(workspace_bytes=plan.workspace_bytes + stored) for plan in plans]
         choices.append(plans)
-    head = profile.name, Backend.of(profile), node.model.fingerprint
+    head = profile.name, backend, node.model.fingerprint
     named, position = tuple((s.name, n) for s, n in sizes.items()), node.kernels.index(main)
     before, after = (
         [plans[0] for plans in part] for part in (choices[:position], choices[position + 1 :])
@@ -88,6 +89,8 @@ def rank(
         if tables := [result for result in results if isinstance(result, Scored)]:
             return tables
         refusals.update((result, None) for result in results if isinstance(result, Refusal))
+    if not any(request) and (table := plainest(kernel, gpu, sizes)):
+        return [table]
     remedy = "Pin smaller or fewer sizes." if any(request) else "Split the function."
     raise DoesNotFitError(f"No config fits: {'; '.join(r.reason for r in refusals)}. {remedy}")
 
@@ -110,37 +113,35 @@ def request_of(
     )
 
 
-def _intermediate_bytes(node: PrimFuncNode, kernel: Kernel, sizes: Sizes) -> int:
+def _intermediate_bytes(node: PrimFuncNode, kernel: Kernel, sizes: Sizes, backend: Backend) -> int:
     """The global scratch that a kernel is the first to fill for later ones."""
-    earlier = {s.buffer for k in node.kernels[: node.kernels.index(kernel)] for s in k.stores}
-    own = {s.buffer for s in kernel.stores} - earlier - set(node.model.params)
-    own -= kernel.nest.private if kernel.nest else set()
-    return sum(memory.nbytes(buffer, sizes) for buffer in own)
+    earlier = {b for k in node.kernels[: node.kernels.index(kernel)] for b in k.targets}
+    own = set(kernel.targets).difference(earlier, node.program.params)
+    return sum(int(b.size.evaluate(sizes)) * dtypes.itemsize(backend.held_as(b.dtype)) for b in own)
 
 
 def policies(node: PrimFuncNode, config: Config) -> list[tuple[Policy, Plan]]:
     """Each kernel's policy and plan, once it is sure that the config belongs to the function."""
     if not isinstance(config, Config):
         raise RollerError(f"Expected a Config, not {type(config).__name__}. See Config.from_dict.")
-    counts = len(node.kernels), len(node.model.symbols)
-    if config.fingerprint != node.model.fingerprint or counts != (
-        len(config.kernels),
-        len(config.sizes),
-    ):
+    if (config.fingerprint, len(config.sizes)) != (node.model.fingerprint, len(node.model.symbols)):
         raise RollerError(
             "The config was made for a different function. Call emit_configs on this one; "
             "pass block=, rstep= and stages= to keep the tile."
         )
     sizes = {symbol: n for symbol, (_, n) in zip(node.model.symbols, config.sizes, strict=True)}
-    found = []
-    for kernel, plan in zip(node.kernels, config.kernels, strict=True):
-        policy = policy_of(plan, kernel, config.backend, sizes)
-        if policy is None or not _consistent(policy, plan):
-            raise RollerError(
-                "The config's sizes do not agree with each other, so it has been edited. "
-                "Pass the block=, rstep= and stages= that you want to emit_configs."
-            )
-        found.append((policy, plan))
+    kernels = node.on(config.backend).kernels
+    found = [
+        (policy, plan)
+        for kernel, plan in zip(kernels, config.kernels, strict=False)
+        if (policy := policy_of(plan, kernel, config.backend, sizes)) and _consistent(policy, plan)
+    ]
+    if not len(found) == len(kernels) == len(config.kernels):
+        raise RollerError(
+            "The config does not describe a sound kernel: it has been edited, or is for one that "
+            "an earlier Roller got wrong. Pass the block=, rstep= and stages= that you want to "
+            "emit_configs."
+        )
     return found
 
 
@@ -149,7 +150,8 @@ def _consistent(policy: Policy, plan: Plan) -> bool:
     if policy.family != plan.family or ranks != (len(plan.block), len(plan.rstep)):
         return False
     k = policy.knobs(plan)
-    if policy.tilings(plan.block, plan.rstep).batch.length != 1 or not policy.legal(k):
+    tilings = policy.tilings(plan.block, plan.rstep)
+    if tilings.batch.length != 1 or policy.box_refusal(tilings) or not policy.legal(k):
         return False
     return tuple(b for b in policy.footprint(k).buffers if b.shape[0]) == plan.footprint.buffers
 

@@ -11,6 +11,7 @@ from roller import arguments
 from roller.analysis import memory
 from roller.analysis.kernel import Kernel
 from roller.analysis.support import require_support
+from roller.config import Backend
 from roller.emit import rank
 from roller.errors import RollerError, unknown
 from roller.hardware import GPU, GPULike, as_built, get_gpu
@@ -77,7 +78,7 @@ def estimate(
         raise unknown("backend", backend, BACKENDS)
     profile, node = get_gpu(gpu), as_node(func)
     if backend == "tvm":
-        profile = as_built(profile)
+        profile, node = as_built(profile), node.on(Backend.of(profile))
     sizes = node.sizes(opt_shapes)
     main = node.main_kernel(sizes)
     given = _read(main, sizes, WhatIfs(block, rstep, threads, stages, split))

@@ -1,5 +1,6 @@
 """PrimFuncNode: one function, read once, and what a tile of it touches."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -7,7 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from roller import arguments
 from roller.analysis import memory, propagate, roles
 from roller.analysis.fuse import fuse
-from roller.analysis.kernel import Kernel
+from roller.analysis.kernel import Kernel, Program
+from roller.analysis.program import for_backend
+from roller.config import Backend
 from roller.errors import RollerError, unknown
 from roller.footprint import Footprint, SharedBuffer, place
 from roller.model.function import Function, Sizes
@@ -52,8 +55,10 @@ class PrimFuncNode:
             raise RollerError(f"tags must be a mapping, such as {{'opt_shapes': ...}}: {tags!r}.")
         require_sound_ffi()
         self.func = func
-        self.model = _read(func, (tags or {}).get("upper_bounds"))
-        self.kernels: list[Kernel] = fuse(self.model)
+        self.upper_bounds = arguments.bounds((tags or {}).get("upper_bounds"))
+        self.model = _read(func, self.upper_bounds)
+        self.program = self._fused = Program(fuse(self.model), self.model.params, {})
+        self._recast: dict[Backend, PrimFuncNode] = {}
         if not self.kernels:
             raise RollerError("The function writes none of its parameters. Add an output.")
         self._tags = {str(key): value for key, value in func.attrs.items()}
@@ -64,6 +69,17 @@ class PrimFuncNode:
     def __repr__(self) -> str:
         blocks = [block.name for block in self.model.blocks]
         return f"PrimFuncNode(blocks={blocks}, axes={self.axis_names})"
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self.program.kernels
+
+    def on(self, backend: Backend) -> "PrimFuncNode":
+        """This function, with the kernels that a back end launches for it."""
+        if (node := self._recast.get(backend)) is None:
+            node = self._recast[backend] = copy.copy(self)
+            node.program = for_backend(self._fused, backend)
+        return node
 
     def get_tag(self, key: str, default: Any = None) -> Any:
         return self._tags.get(key, default)
@@ -171,7 +187,7 @@ class PrimFuncNode:
         """The kernel with the most work."""
         if len(self.kernels) == 1:
             return self.kernels[0]
-        return max(reversed(self.kernels), key=lambda kernel: work(kernel, sizes))
+        return max(reversed(self.kernels), key=lambda k: (not k.auxiliary, work(k, sizes)))
 
     @cached_property
     def inputs(self) -> list[Buffer]:
@@ -239,8 +255,7 @@ def _hints(opt_shapes: Any) -> dict[str, int]:
     return {name: max(sizes) for name, sizes in arguments.hints(opt_shapes).items()}
 
 
-def _read(func: Any, upper_bounds: Any) -> Function:
-    bounds = arguments.bounds(upper_bounds)
+def _read(func: Any, bounds: Mapping[str, int]) -> Function:
     try:
         return read(func, bounds)
     except RollerError:

@@ -195,6 +195,8 @@ def reduce(
     _choice("op", op, _REDUCTIONS)
     x = _Sizes().tensor(shape, dtype, _FLOATS if op == "mean" else _FLOATS + _INTEGERS)
     axes = sorted(_axes("axis", axis, x.ndim))
+    if op in ("argmax", "argmin"):
+        return _function(x, _position(x, axes, largest=op == "argmax"))
     if op not in ("sum", "mean"):
         return _function(x, getattr(topi, op)(x, axes))
     y = topi.sum(_cast(x, _wide(dtype)), axes)
@@ -202,6 +204,35 @@ def reduce(
         count: Any = math.prod(x.shape[i] for i in axes)
         y = y / count.astype(y.dtype)
     return _function(x, _cast(y, dtype) if dtypes.is_float(dtype) else y)
+
+
+def _position(x: te.Tensor, axes: Sequence[int], largest: bool) -> te.Tensor:
+    """The first position of the largest or least value. TOPI's is -1 if all are the worst."""
+
+    def combine(kept: Any, new: Any) -> Any:
+        better = kept[1] > new[1] if largest else kept[1] < new[1]
+        first = tirx.any(better, tirx.all(kept[1] == new[1], kept[0] < new[0]))
+        return tirx.Select(first, kept[0], new[0]), tirx.Select(better, kept[1], new[1])
+
+    def identity(*_: Any) -> Any:
+        last, dtype = tirx.max_value("int32"), str(x.dtype)
+        if dtypes.is_float(dtype):
+            return last, tirx.const(-math.inf if largest else math.inf, dtype)
+        return last, (tirx.min_value if largest else tirx.max_value)(dtype)
+
+    reduced = {dim: te.reduce_axis((0, x.shape[dim]), f"k{dim}") for dim in axes}
+    shape = [size for dim, size in enumerate(x.shape) if dim not in reduced]
+
+    def best(*point: Any) -> Any:
+        rest, position = iter(point), tirx.const(0, "int64")
+        for dim, axis in reduced.items():
+            position = position * x.shape[dim] + axis.var
+        value = x[tuple(reduced[dim] if dim in reduced else next(rest) for dim in range(x.ndim))]
+        reducer = te.comm_reducer(combine, identity)
+        return reducer((position.astype("int32"), value), axis=list(reduced.values()))
+
+    found, _ = te.compute(shape, best, "best")
+    return te.compute(shape, lambda *point: found[point], "position")
 
 
 def softmax(shape: Shape, *, axis: int = -1, dtype: str = "float32") -> tirx.PrimFunc:

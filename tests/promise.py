@@ -48,6 +48,20 @@ def assert_exact(func, gpu, config):
     return mod
 
 
+def assert_compiles(mod, gpu, config, spills=False):
+    """AMDGPU code has the bytes, fenced barriers and room for its threads, in both builds."""
+    target = roller.get_gpu(gpu).target
+    launches = harness.lowering.launches(*harness.lowering.lower(mod, target))
+    for beside in (False, True):
+        kernels = harness.amdgpu.build(mod, target, beside)
+        assert max(k.lds_bytes for k in kernels.values()) == config.footprint.total_bytes
+        for launch in launches:
+            kernel = kernels[launch.kernel]
+            assert kernel.max_threads == (1024 if beside else 256) >= launch.threads
+            assert not kernel.unfenced
+            assert spills or not kernel.spills, kernel
+
+
 def assert_kept(func, gpu, configs, sizes=({},), loosen=1, prepare=None):
     """Run each config's generated source in both thread orders, against LLVM, at each size."""
     inputs = [harness.random_arguments(func, size) for size in sizes]
@@ -58,7 +72,7 @@ def assert_kept(func, gpu, configs, sizes=({},), loosen=1, prepare=None):
         try:
             program = harness.build(assert_exact(func, gpu, config), roller.get_gpu(gpu).target)
             for arrays, want in zip(inputs, expected, strict=True):
-                for order in ("forward", "reverse"):
+                for order in program.orders:
                     assert_close(program.run(arrays, order=order), want, loosen)
         except Exception as error:
             error.add_note(f"{config.kernels}")
@@ -72,3 +86,15 @@ def check(func, gpu="a100", count=3, seed=0, family=None, opt_shapes=None, pins=
     assert configs, f"no {family} config"
     assert_kept(func, gpu, chosen := sample(configs, count, seed), **options)
     return chosen
+
+
+def run(func, gpu, arrays, **pins):
+    """What the best config leaves in the arrays. Any real compiler must take it too."""
+    profile, config = roller.get_gpu(gpu), roller.emit_configs(func, gpu, 1, **pins)[0]
+    program = harness.build(mod := assert_exact(func, gpu, config), profile.target)
+    results = program.run(arrays)
+    if profile.kind == "cuda":
+        harness.nvrtc.log(program.source, profile.arch)
+    elif profile.kind == "rocm" and harness.amdgpu.is_installed():
+        assert_compiles(mod, gpu, config, spills=True)
+    return results

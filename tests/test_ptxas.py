@@ -1,13 +1,12 @@
 """Plans against NVIDIA's own compiler, NVRTC, which needs no GPU."""
 
 import functools
-import importlib.metadata
 import re
 
+import harness
 import promise
 import pytest
 import tvm
-from cuda.bindings import nvrtc
 
 import roller
 from roller import ops
@@ -32,20 +31,6 @@ FIGURES = {"registers": r"Used (\d+) reg", "spilled": r"(\d+) bytes spill st"}
 FIGURES |= {"stack": r"(\d+) bytes stack", "static": r"(\d+) bytes smem"}
 
 
-def compile_log(source, arch):
-    headers = importlib.metadata.distribution("nvidia-cuda-runtime").locate_file(
-        "nvidia/cu13/include"
-    )
-    options = [f"-arch={arch}", f"-I{headers}", f"-I{headers}/cccl", "--ptxas-options=-v", "-w"]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"all.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    return log.decode()
-
-
 @functools.cache
 def compiled(gpu):
     """Each function's best config, and the largest of ptxas's figures over its kernels."""
@@ -55,7 +40,9 @@ def compiled(gpu):
         mod = promise.assert_exact(func, gpu, configs[name])  # the bytes given at launch
         scheduled[name] = mod["main"].with_attr("global_symbol", name)
     source = tvm.tirx.build(tvm.IRModule(scheduled), target).imports[0].inspect_source()
-    kernels = compile_log(source, target.attrs["arch"]).split("Compiling entry function '")[1:]
+    kernels = harness.nvrtc.log(source, target.attrs["arch"]).split("Compiling entry function '")[
+        1:
+    ]
     found = {}
     for name, config in configs.items():
         log = "".join(kernel for kernel in kernels if kernel.startswith(f"{name}_kernel"))

@@ -1,16 +1,18 @@
 """Partition a function's blocks into as few kernels as can run without a grid-wide barrier."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from roller.analysis.kernel import Kernel
 from roller.analysis.reducers import Reduction, recognise
-from roller.model.function import Block, Function, Store
+from roller.model.function import Block, Function
 from roller.model.index import Axis, Env, Index, product, ravel, unravel
-from roller.model.value import Buffer, Value, loads, slot
+from roller.model.statements import Store
+from roller.model.value import Buffer, Value, load, loads, slot
 
 MAX_INLINED_NODES = 400  # past this a block is stored, or a chain of stencils would explode
 MAX_INLINED_DEPTH = 50
+MAX_INDEX_TERMS = 40  # each reshape can double an index, and TVM simplifies it as a tree
 # A thread issues all of a formula's loads at once, into registers, and its schedule is written by
 # recursion over a tree. A block that is too large for that is kept as it was written.
 MAX_LOADS, MAX_NODES, MAX_DEPTH = 32, 20_000, 100
@@ -23,7 +25,9 @@ def fuse(function: Function) -> list[Kernel]:
         if end := _dataflow_length(blocks[start:]):
             run, start = blocks[start : start + end], start + end
             later = {buffer for block in blocks[start:] for buffer in block.buffers}
-            kernels += _Fuser(run, later.union(function.params)).kernels()
+            kernels += _Fuser(
+                list(map(_in_loop_order, run)), later.union(function.params)
+            ).kernels()
         else:
             b, start = blocks[start], start + 1
             kernels.append(Kernel(b.name, b.space, b.raxes, (), b.stores, nest=b))
@@ -51,8 +55,25 @@ def _dataflow_length(blocks: Sequence[Block]) -> int:
     return len(blocks)
 
 
+def _in_loop_order(block: Block) -> Block:
+    """A block may list its axes in any order. Where the order matters, the loops give it."""
+    raxes = tuple(sorted(block.raxes, key=lambda a: (*block.leading, a).index(a)))
+    if raxes == block.raxes:
+        return block
+    results = {
+        load(store.buffer, store.indices): slot(store.buffer.dtype) for store in block.stores
+    }
+    slots, updates = tuple(results.values()), tuple(s.value.replace(results) for s in block.stores)
+    return block if recognise(slots, slots, updates)[0].parallel else replace(block, raxes=raxes)
+
+
 def _has_many_loads(values: Sequence[Value]) -> bool:
     return sum(value.size for value in values) > MAX_LOADS and len(loads(values)) > MAX_LOADS
+
+
+def _is_large(value: Value) -> bool:
+    large = value.size > MAX_INLINED_NODES or value.depth > MAX_INLINED_DEPTH
+    return large or value.index_size > MAX_INDEX_TERMS
 
 
 def _extents(axes: Iterable[Axis]) -> list[Index]:
@@ -96,7 +117,7 @@ class _Fuser:
             for store in block.stores:
                 self._limit_loads(store.value)
                 value = None if block.inits else self._inline(store.value)
-                if not value or value.size > MAX_INLINED_NODES or value.depth > MAX_INLINED_DEPTH:
+                if not value or _is_large(value):
                     self.waiting.add(store.buffer)
                 else:
                     self.inlined[store.buffer] = store._replace(value=value)
@@ -228,6 +249,8 @@ class _Fuser:
 
 
 def _has_room(group: _Group, stores: list[Store]) -> bool:
+    if any(load(s.buffer, s.indices).index_size > MAX_INDEX_TERMS for s in stores):
+        return False
     return not _has_many_loads([store.value for store in (*group.known.values(), *stores)])
 
 

@@ -1,12 +1,18 @@
 """A kernel: blocks fused around their reductions, with every producer inlined."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 from roller.analysis.reducers import Reduction
-from roller.model.function import Block, Store
-from roller.model.index import Axis, Env
-from roller.model.value import Value, nodes
+from roller.model.function import Block
+from roller.model.index import Axis, Env, Index
+from roller.model.statements import Store
+from roller.model.value import Buffer, Value, nodes
+
+Pooled: TypeAlias = Mapping[Buffer, tuple[Buffer, Index]]
+"""For each buffer that shares a binding, its pool and its offset in that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +28,9 @@ class Kernel:
     raxes: tuple[Axis, ...]
     reductions: tuple[Reduction, ...]
     stores: tuple[Store, ...]
-    nest: Block | None = None  # an irregular block, which is kept as it was written
+    nest: Block | None = None  # an irregular block, which keeps its own statements
+    auxiliary: bool = False  # whether it only serves another kernel, as a copy does
+    per_word: int = 1  # consecutive points that fill a word of an output, so one thread takes them
 
     @cached_property
     def reduced(self) -> list[Value]:
@@ -40,6 +48,21 @@ class Kernel:
     def loads(self) -> list[Value]:
         return [node for node in self.nodes if node.op == "load"]
 
+    @cached_property
+    def targets(self) -> list[Buffer]:
+        """The global buffers that it writes."""
+        stores = (*self.nest.inits, *self.stores) if self.nest else self.stores
+        return self._global(store.buffer for store in stores)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """The global buffers that it writes or reads."""
+        return self._global([*self.targets, *(read.data for read in self.loads)])
+
+    def _global(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        private = self.nest.private if self.nest else ()
+        return [buffer for buffer in dict.fromkeys(buffers) if buffer not in private]
+
     def is_wide(self, store: Store) -> bool:
         return any(not index.free.isdisjoint(self.raxes) for index in store.indices)
 
@@ -55,3 +78,11 @@ class Kernel:
         )
         stores = tuple(store.subs(env) for store in self.stores)
         return replace(self, space=space, reductions=reductions, stores=stores)
+
+
+class Program(NamedTuple):
+    """Kernels in launch order. Every buffer but `params` is scratch."""
+
+    kernels: list[Kernel]
+    params: tuple[Buffer, ...]
+    pooled: Pooled

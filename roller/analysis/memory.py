@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from roller import dtypes
-from roller.model.function import Sizes, Store
+from roller.model.function import Sizes
 from roller.model.index import Axis, Index, Term, Variable
+from roller.model.statements import Store
 from roller.model.value import Buffer, Value, load, nodes
 
 VECTOR_BYTES = 16

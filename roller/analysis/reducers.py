@@ -36,6 +36,11 @@ class Reduction:
         """What is added up, if this is one plain sum."""
         return self.elements[0] if len(self.inputs) == 1 and self.combine[0].op == "Add" else None
 
+    @property
+    def selects(self) -> bool:
+        """Whether it keeps one of the elements, as argmax does."""
+        return self.combine[0].op == "Select"
+
     def apply(self, current: Sequence[Value], others: Sequence[Value]) -> list[Value]:
         """The accumulators' next values."""
         table = dict(zip((*self.results, *self.inputs), (*current, *others), strict=True))

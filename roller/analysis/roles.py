@@ -1,14 +1,14 @@
 """Read a kernel as a matrix product: which axes are batch, M, N and K."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from roller import dtypes
 from roller.analysis.kernel import Kernel
 from roller.hardware import GPU, MatrixInstruction
-from roller.model.index import Axis, Index
+from roller.model.index import Axis, Index, Variable
 from roller.model.value import Value, binary, loads, nodes, operands, slot
 
 SCHEDULED_FAMILIES = ("mma", "wmma", "simdgroup", "mfma")
@@ -33,24 +33,14 @@ class Contraction:
     b: Value
     slots: tuple[Value, Value]
     product: Value  # of the slots, casts included
+    scales: Mapping[Value, Value]  # further factors of it, each by its slot
 
     @property
     def k(self) -> tuple[Axis, ...]:
         return self.kernel.raxes
 
     def transposed(self) -> "Contraction":
-        slots = self.slots[::-1]
-        return Contraction(
-            self.kernel,
-            self.parents,
-            self.batch,
-            self.n,
-            self.m,
-            self.b,
-            self.a,
-            slots,
-            self.product,
-        )
+        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, slots=self.slots[::-1])
 
 
 def contraction(kernel: Kernel) -> Contraction | Refusal:
@@ -65,30 +55,56 @@ def contraction(kernel: Kernel) -> Contraction | Refusal:
     inner = term
     while inner.op == "Cast":
         inner = inner.args[0]
-    if inner.op != "Mul" or (factors := _two_sides(inner, kernel.space)) is None:
+    if inner.op != "Mul" or (found := _two_sides(inner, kernel.space)) is None:
         return Refusal("it does not sum the product of two tensors")
+    factors, others = found
     if (grouped := _split_groups(kernel, factors)) is not None:
         return grouped
-    sides = [_narrowest(factor) for factor in factors]
-    slots = [slot(side.dtype) for side in sides]
-    halves = [f.replace({s: place}) for f, s, place in zip(factors, sides, slots, strict=True)]
-    product = term.replace({inner: binary("Mul", *halves)})
-    batch, m, n = _roles(kernel.space, *sides)
-    return Contraction(kernel, {}, batch, m, n, sides[0], sides[1], (slots[0], slots[1]), product)
+    a, b = map(_narrowest, factors)
+    slots, scales = (slot(a.dtype), slot(b.dtype)), {slot(value.dtype): value for value in others}
+    halves = [f.replace({s: place}) for f, s, place in zip(factors, (a, b), slots, strict=True)]
+    multiplied = binary("Mul", *halves)
+    if scales:
+        places = {value: place for place, value in scales.items()}
+        multiplied = inner.replace(places | dict(zip(factors, halves, strict=True)))
+    batch, m, n = _roles(kernel.space, a, b)
+    product = term.replace({inner: multiplied})
+    return Contraction(kernel, {}, batch, m, n, a, b, slots, product, scales)
 
 
-def _two_sides(product: Value, space: Sequence[Axis]) -> tuple[Value, Value] | None:
-    """The two operands. Further factors, such as scales, join the one that shares their axes."""
+def _two_sides(
+    product: Value, space: Sequence[Axis]
+) -> tuple[tuple[Value, Value], list[Value]] | None:
+    """The two operands of a product, and the factors that belong to neither.
+
+    An integer factor joins the operand that shares its axes. A float stays where it was written,
+    since `(a * s) * b` may overflow where `(a * b) * s` does not.
+    """
     factors = operands(product, "Mul")
     uses = [factor.free.intersection(space) for factor in factors]
     widest = list(dict.fromkeys(use for use in uses if not any(use < other for other in uses)))
     sides: tuple[Value, Value] = product.args
+    others: list[Value] = []
     if len(widest) == 2 and {side.free.intersection(space) for side in sides} != set(widest):
-        left = [f for f, use in zip(factors, uses, strict=True) if use <= widest[0]]
-        right = [f for f, use in zip(factors, uses, strict=True) if not use <= widest[0]]
-        multiply = functools.partial(binary, "Mul")
-        sides = functools.reduce(multiply, left), functools.reduce(multiply, right)
-    return sides if all(loads([side]) for side in sides) else None
+        if dtypes.is_float(product.dtype):
+            others = _one_sided(product, space, widest)
+            a, b = (max(others, key=lambda v: (use <= v.free, len(v.free))) for use in widest)
+            others.remove(a)
+            others.remove(b)
+            sides = a, b
+        else:
+            left = [f for f, use in zip(factors, uses, strict=True) if use <= widest[0]]
+            right = [f for f, use in zip(factors, uses, strict=True) if not use <= widest[0]]
+            multiply = functools.partial(binary, "Mul")
+            sides = functools.reduce(multiply, left), functools.reduce(multiply, right)
+    return (sides, others) if all(loads([side]) for side in sides) else None
+
+
+def _one_sided(value: Value, space: Sequence[Axis], sides: Sequence[Set[Variable]]) -> list[Value]:
+    """The largest parts of a product that each use the axes of one side only."""
+    if any(value.free.intersection(space) <= side for side in sides):
+        return [value]
+    return [part for arg in value.args for part in _one_sided(arg, space, sides)]
 
 
 def _narrowest(value: Value) -> Value:
@@ -159,16 +175,19 @@ def instructions(product: Contraction, gpu: GPU) -> list[MatrixInstruction] | Re
 def type_refusal(product: Contraction) -> Refusal | None:
     """Why no GPU's tensor cores would give the values that the function states."""
     dtype, stated = product.a.dtype, product.product.dtype
+    if product.scales:
+        return Refusal("a further factor scales each product, which tensor cores cannot apply")
     if dtype != product.b.dtype:
         return Refusal(f"its operands differ in type, {dtype} and {product.b.dtype}")
     if dtypes.bits(dtype) > 16 or dtypes.bits(stated) > 32:
         widest = max(dtype, stated, key=dtypes.bits)
         return Refusal(f"tensor cores would lower its precision from {widest}")
     types = {node.dtype for node in nodes([product.product])}
+    multiply = next(node for node in nodes([product.product]) if node.op == "Mul")
     if dtypes.is_float(dtype):
-        exact = all(map(dtypes.is_float, types))
+        casts = {node.dtype for node in nodes([product.product]) if multiply in nodes([node])}
+        exact = all(map(dtypes.is_float, types)) and casts <= {multiply.dtype, stated, "float32"}
     else:  # a product of int8 that is formed in int8 wraps around, and the instruction's does not
-        multiply = next(node for node in nodes([product.product]) if node.op == "Mul")
         holds = dtypes.bits(multiply.dtype) >= min(2 * dtypes.bits(dtype), dtypes.bits(stated))
         exact = (
             holds

@@ -1,17 +1,24 @@
 """What a kernel needs of a back end, whatever its tiling."""
 
+from collections.abc import Iterator
+
 from roller import dtypes
 from roller.analysis.kernel import Kernel
 from roller.errors import RollerError
 from roller.hardware import GPU
 from roller.hardware.toolchain import require_compiler
+from roller.model.index import Atom, Axis, Index, Term, combine, constant, maximum, product
 from roller.model.value import Value, nodes
 
 _GIVEN = ("load", "slot", "scalar")  # values whose range only their type limits
 _WITHIN_INT32 = ("bool", "int8", "uint8", "int16", "uint16", "int32")
-_LACKING_FUNCTIONS = {
-    "metal": {"log1p", "hypot", "nextafter"},
-    "webgpu": {"log1p", "hypot", "nextafter", "copysign", "exp10", "log10", "fmod"},
+_INTEGERS_OF_32_BITS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+_IN_64_BITS = ("q_multiply_shift", "q_multiply_shift_per_axis")
+# Calls that only some back ends can compile. On others, LLVM may end the process.
+_ONLY_ON = {
+    "dp4a": ("cuda", "webgpu"),
+    "call_spirv_pure_glsl450": ("vulkan",),
+    "call_llvm_pure_intrin": (),
 }
 
 
@@ -34,7 +41,8 @@ def _check_types(kernel: Kernel, gpu: GPU) -> None:
                 f"TVM cannot address single {dtype} elements on a GPU. Pack them into uint8 or "
                 "uint32 words and unpack them in the function, as a quantised linear layer does."
             )
-        if dtype not in gpu.dtypes:
+        as_bits = dtypes.is_narrow_float(dtype) and f"uint{dtypes.bits(dtype)}" in gpu.dtypes
+        if dtype not in gpu.dtypes and not as_bits:
             raise RollerError(
                 f"The function uses {dtype}, which the {gpu.kind} back end lacks on {gpu.name}. "
                 "Convert it to a type that `roller gpus` lists for this GPU."
@@ -68,7 +76,10 @@ def _narrows(value: Value, addressing: set[Value]) -> bool:
 
 def _check_functions(kernel: Kernel, gpu: GPU) -> None:
     called = {node.data.rpartition(".")[2] for node in kernel.nodes if node.op == "call"}
-    if lacking := called.intersection(_LACKING_FUNCTIONS.get(gpu.kind, ())):
+    lacking = {name for name in called if gpu.kind not in _ONLY_ON.get(name, (gpu.kind,))}
+    if "int64" not in gpu.dtypes:
+        lacking |= called.intersection(_IN_64_BITS)
+    if lacking:
         raise RollerError(
             f"The function calls {min(lacking)}, which the {gpu.kind} back end lacks. "
             "Write it with other functions."
@@ -76,9 +87,51 @@ def _check_functions(kernel: Kernel, gpu: GPU) -> None:
 
 
 def _check_sizes(kernel: Kernel, gpu: GPU) -> None:
-    for buffer in (*(store.buffer for store in kernel.stores), *(v.data for v in kernel.loads)):
+    for buffer in kernel.buffers:
         if buffer.size.lo >= 2**31:
             raise RollerError(
                 f"{buffer.name} has {buffer.size.lo:,} elements, and {gpu.name} has no 64-bit "
                 "integers to index them with. Split it into parts of under 2^31."
             )
+    if any(reach.lo >= 2**31 for reach in reaches(kernel)):
+        raise RollerError(
+            f"{kernel.name} counts past 2^31 in int64, which the {gpu.kind} back end lacks on "
+            f"{gpu.name}. Use smaller sizes, or compute it in float32."
+        )
+
+
+def reaches(kernel: Kernel) -> Iterator[Index]:
+    """Sizes that must stay under 2^31 for a kernel to be right in 32-bit integers."""
+    yield from (buffer.size for buffer in kernel.buffers)
+    # Sums and products that are cut to 32 bits anyway need no more.
+    cut = {v.args[0] for v in kernel.nodes if v.op == "Cast" and v.dtype in _INTEGERS_OF_32_BITS}
+    for value in kernel.nodes:
+        if value.op == "test" or (value.op, value.dtype) == ("index", "int64"):
+            terms = [term for term in value.args[0].walk() if term.op not in ("data", "mul")]
+            parts = [arg for term in terms for arg in term.args]
+            yield from map(_reach, parts if value in cut else [*parts, value.args[0]])
+
+
+def _reach(index: Index) -> Index:
+    """A size that its magnitude does not pass. A huge constant is the end of an open slice."""
+    sides = [
+        combine((_atom_reach(atom), abs(c)) for atom, c in index.terms.items() if c * sign > 0)
+        + index.const * sign * (0 < index.const * sign < 2**31 - 1)
+        for sign in (1, -1)
+    ]
+    return maximum(*sides)
+
+
+def _atom_reach(atom: Atom) -> Index:
+    if isinstance(atom, Axis):
+        return atom.extent - 1 if atom.extent.is_size else constant(0)
+    if not isinstance(atom, Term):
+        return maximum(atom.index, -atom.index)
+    if atom.op == "data":
+        return constant(0)
+    first, *rest = map(_reach, atom.args)
+    if atom.op == "div":
+        return first if rest[0].terms else first // max(rest[0].const, 1)
+    if atom.op == "mod":
+        return rest[0]
+    return product([first, *rest]) if atom.op == "mul" else maximum(first, *rest)

@@ -4,24 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from roller.model.index import Axis, Env, Index, Symbol, ravel
+from roller.model.index import Axis, Index, Symbol
+from roller.model.statements import Statement, Store
 from roller.model.value import Buffer, Value, load, loads
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 """The typical value of each symbol."""
 
 
-class Store(NamedTuple):
-    buffer: Buffer
-    indices: tuple[Index, ...]
-    value: Value
+class Search(NamedTuple):
+    """A loop whose iterations all write one element, so that only the last to write counts."""
 
-    @property
-    def address(self) -> Index:
-        return ravel(self.indices, self.buffer.shape)
-
-    def subs(self, env: Env) -> "Store":
-        return Store(self.buffer, tuple(i.subs(env) for i in self.indices), self.value.subs(env))
+    axis: Axis
+    writes: Value  # whether an iteration does
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +24,7 @@ class Block:
     """One loop nest at the top of the function.
 
     A regular block computes each element of its buffers once, from a formula or a reduction, so
-    it can be fused and tiled freely. Any other nest is kept as it was written.
+    it can be fused and tiled freely. Any other nest is kept in its own order.
     """
 
     name: str
@@ -44,8 +39,9 @@ class Block:
     bound: Mapping[str, Index]  # extents of the threads and blocks that it is already bound to
     private: frozenset[Buffer]  # what it allocates for itself
     condition: Value  # under which it runs at all; it reads no tensor
-    aliases: tuple[tuple[object, Value], ...]  # TVM variables that are bound outside its loops
-    handle: object  # the TVM statement
+    body: list[Statement]  # as it was written, loops included
+    search: Search | None  # its innermost loop, if that is one and all others are parallel
+    misdeclared: bool  # whether a block calls an axis spatial whose iterations may conflict
 
     @property
     def values(self) -> list[Value]:

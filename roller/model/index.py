@@ -26,6 +26,7 @@ class Variable:
 
     __slots__ = ("free", "hi", "index", "lo", "name")
     reads_data = False
+    size = 0
 
     def __init__(self, name: str, lo: Bound, hi: Bound) -> None:
         self.name, self.lo, self.hi = name, lo, hi
@@ -61,7 +62,7 @@ class Axis(Variable):
 class Term:
     """The part of an index that is not linear: div, mod, mul, min, max, xor, or data."""
 
-    __slots__ = ("_hash", "args", "free", "hi", "lo", "op", "reads_data")
+    __slots__ = ("_hash", "args", "free", "hi", "lo", "op", "reads_data", "size")
 
     def __init__(self, op: str, args: tuple[Any, ...], lo: Bound, hi: Bound) -> None:
         self.op, self.args, self.lo, self.hi = op, args, lo, hi
@@ -69,6 +70,7 @@ class Term:
         self.reads_data: bool = (
             not sizes.is_size(args[0]) if op == "data" else any(arg.reads_data for arg in args)
         )
+        self.size: int = 1 + sum([arg.index_size for arg in args])  # terms, as a tree
         self._hash = hash((op, frozenset(args) if op == "mul" else args))
 
     def __hash__(self) -> int:
@@ -138,6 +140,11 @@ class Index:
     def is_size(self) -> bool:
         """Whether the symbols alone settle it."""
         return not self.reads_data and all(isinstance(v, Symbol) for v in self.free)
+
+    @property
+    def index_size(self) -> int:
+        """Its non-linear terms, each as often as it would be written out."""
+        return sum([atom.size for atom in self.terms])
 
     @property
     def divisor(self) -> int:

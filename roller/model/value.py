@@ -36,7 +36,8 @@ class Value:
     `op` is a TIR node's name, such as Add, Cast or Select, or one of:
     const (`data` is the number), index (an Index as a number), test (an Index is at least 0),
     load (`data` is the Buffer), call (`data` names the intrinsic), scalar (`data` is a run-time
-    argument) and slot (`data` tells one placeholder from another).
+    argument) and slot (`data` tells one placeholder from another). In a Let, `data` is the slot
+    that stands for the first argument in the second.
     """
 
     __slots__ = ("_hash", "_key", "args", "data", "depth", "dtype", "free", "op", "size")
@@ -69,6 +70,12 @@ class Value:
     def address(self) -> Index:
         """The offset, in elements, that a load reads."""
         return ravel(self.args, self.data.shape)
+
+    @property
+    def index_size(self) -> int:
+        """That of the largest point or index in it."""
+        parts = (node for node in nodes([self]) if node.op in ("load", "index", "test"))
+        return max((sum(index.index_size for index in v.args) for v in parts), default=0)
 
     def with_args(self, args: Sequence[Any]) -> Value:
         """The same operation on other arguments, folded where they settle it."""
@@ -162,6 +169,10 @@ def at_least_zero(index: Index) -> Value:
 
 def below(index: Index, limit: Index | int) -> Value:
     return at_least_zero(-index + limit - 1)
+
+
+def is_zero(index: Index) -> Value:
+    return all_of((at_least_zero(index), at_least_zero(-index)))
 
 
 def all_of(conditions: Iterable[Value]) -> Value:

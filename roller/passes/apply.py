@@ -123,11 +123,10 @@ class _Run:
     def _by_roller(self, name: str, func: Any, gpu: GPU) -> tuple[Any, Outcome]:
         # Anyone may call a public function, so its Relax callers do not bound it.
         inherited = {} if "global_symbol" in func.attrs else self.from_callers.get(name, {})
-        problem = Problem(func, self.settings.hints, tightest(self.settings.bounds, inherited))
+        problem = Problem(func, gpu, self.settings.hints, tightest(self.settings.bounds, inherited))
         self.symbols.update(problem.node.symbols)
-        key = gpu, problem.key
-        if key not in self.solved:
-            self.solved[key] = name, problem.solve(gpu)
+        if (key := problem.key) not in self.solved:
+            self.solved[key] = name, problem.solve()
         first, branches = self.solved[key]
         dispatch = problem.write(branches)
         return dispatch.func, Outcome("roller", "", dispatch, None if first == name else first)

@@ -11,11 +11,11 @@ from typing import Any
 from tvm import tirx
 
 from roller import arguments
+from roller.config import Backend
 from roller.emit import emit_configs, policies
 from roller.errors import RollerError
 from roller.hardware import GPU, GPULike, get_gpu
-from roller.model.index import Symbol
-from roller.model.value import Buffer
+from roller.model.index import Index, Symbol, constant, maximum
 from roller.node import PrimFuncNode
 from roller.passes import thresholds
 from roller.passes.measure import Hints, Measure, measure_of
@@ -65,9 +65,9 @@ def dispatch_schedule(
         tags = {key: func.get_tag(key) for key in ("opt_shapes", "dlight.do_not_tensorize")}
         bounds = tightest(bounds, arguments.bounds(func.get_tag("upper_bounds")))
         func = func.func.with_attr({key: tag for key, tag in tags.items() if tag})
-    problem = Problem(func, hints, bounds)
+    problem = Problem(func, profile, hints, bounds)
     arguments.require_symbols([*hints, *bounds], problem.node.symbols)
-    return problem.write(problem.solve(profile))
+    return problem.write(problem.solve())
 
 
 def tightest(*bounds: Mapping[str, int]) -> dict[str, int]:
@@ -77,15 +77,16 @@ def tightest(*bounds: Mapping[str, int]) -> dict[str, int]:
 class Problem:
     """A function, with what is known of its symbols. Names that it lacks are passed over."""
 
-    def __init__(self, func: Any, hints: Hints, bounds: Mapping[str, int]) -> None:
+    def __init__(self, func: Any, gpu: GPU, hints: Hints, bounds: Mapping[str, int]) -> None:
+        self.gpu, self.backend = gpu, Backend.of(gpu)
         attrs = getattr(func, "attrs", {})
         stated = arguments.bounds(attrs.get(BOUNDS_ATTRIBUTE), BOUNDS_ATTRIBUTE)
         self.bounds = tightest(bounds, stated)
-        self.node = _read(func, self.bounds)
+        self.node = self._read(func, self.bounds)
         names = Counter(self.node.symbols)
         if any(names[name] > 1 for name in self.bounds):  # the bound may be of only one of them
             self.bounds = {name: most for name, most in self.bounds.items() if names[name] == 1}
-            self.node = _read(func, self.bounds)
+            self.node = self._read(func, self.bounds)
         given = {**arguments.hints(attrs.get("opt_shapes")), **hints}
         self.hints = {name: tuple(sizes) for name, sizes in given.items() if name in names}
         self.measure = measure_of(self.node, self.hints)
@@ -97,12 +98,12 @@ class Problem:
         known = tuple((symbol.hi, self.hints.get(symbol.name)) for symbol in symbols)
         deciding = tuple(map(symbols.index, self.measure.symbols if self.measure else ()))
         plain = bool(self.node.get_tag("dlight.do_not_tensorize"))
-        return self.node.model.fingerprint, known, deciding, plain
+        return self.gpu, self.node.model.fingerprint, known, deciding, plain
 
-    def solve(self, gpu: GPU) -> list[Branch]:
+    def solve(self) -> list[Branch]:
         if self.measure and (probes := self.measure.probes()):
-            return thresholds.choose(self.measure, gpu, probes)
-        return [Branch(1, None, emit_configs(self.node, gpu, 1, self.hints)[0])]
+            return thresholds.choose(self.measure, self.gpu, probes)
+        return [Branch(1, None, emit_configs(self.node, self.gpu, 1, self.hints)[0])]
 
     def write(self, branches: Sequence[Branch]) -> Dispatch:
         """The function for some branches, which may have been chosen for an equal one."""
@@ -112,7 +113,7 @@ class Problem:
             parts = write_body(self.node, named[0].config)
         else:
             parts = self._write_branches(self.measure, named)
-        func = with_body(self.node.func, *parts)
+        func = with_body(self.node, self.backend, *parts)
         if bounds := {name: n for name, n in self.bounds.items() if name in self.node.symbols}:
             func = func.with_attr(BOUNDS_ATTRIBUTE, bounds)  # the kernels rely on them
         return Dispatch(func, tuple(symbol.name for symbol in symbols), named)
@@ -139,15 +140,14 @@ class Problem:
             return write_kernels(self.node, branch.config)
         own = {symbol.name: branch.high for symbol in measure.symbols}
         try:
-            node = _read(self.node.func, tightest(self.bounds, own))
+            node = self._read(self.node.func, tightest(self.bounds, own))
             policies(node, branch.config)
         except RollerError:  # the bound simplified it into a kernel that this config is not for
             node = self.node
         return write_kernels(node, branch.config)
 
-
-def _read(func: Any, bounds: Mapping[str, int]) -> PrimFuncNode:
-    return PrimFuncNode(func, {"upper_bounds": bounds})
+    def _read(self, func: Any, bounds: Mapping[str, int]) -> PrimFuncNode:
+        return PrimFuncNode(func, {"upper_bounds": bounds}).on(self.backend)
 
 
 def _runs(measure: Measure, branch: Branch) -> Tir:
@@ -166,22 +166,21 @@ def _share_scratch(
     TVM allocates every branch's scratch at every size. So the branches share their arrays, and a
     split's parts take what the top of their own range needs, whatever the size of the call.
     """
-    sizes: dict[object, Any] = {}
+    sizes: dict[object, Index] = {}
     uses: list[dict[object, Tir]] = []
     for branch, w in zip(branches, writers, strict=True):
         own: dict[object, Tir] = {}
         for buffer, view in w.workspaces.items():
-            original: Tir = buffer.handle
-            if original is not None:  # the function's own intermediate
-                key: object = original
-                sizes[key] = math.prod(as_type(size, "int64") for size in original.shape)
-            else:
-                key = next(k for n in itertools.count() if (k := (n, buffer.dtype)) not in own)
-                sizes[key] = max(sizes.get(key, 0), _most_elements(measure, branch, buffer))
-            own[key] = view
+            kind = (buffer.handle, buffer in w.parts, buffer.dtype)
+            key = next(k for n in itertools.count() if (k := (n, kind)) not in own)
+            size = _in_own_symbols(measure, buffer.size)
+            if buffer in w.parts:
+                size = constant(int(measure.largest(size, branch.high or math.inf)))
+            sizes[key], own[key] = maximum(size, sizes.get(key, size)), view
         uses.append(own)
+    host = Writer(writers[0].backend._replace(has_int64=True), measure.node.program, "")
     arrays = {
-        key: tirx.decl_buffer([sizes[key]], view.dtype, view.name, layout=None)
+        key: tirx.decl_buffer([host.index(sizes[key])], view.dtype, view.name, layout=None)
         for own in uses
         for key, view in own.items()
     }
@@ -192,8 +191,7 @@ def _share_scratch(
     return views, list(arrays.values())
 
 
-def _most_elements(measure: Measure, branch: Branch, buffer: Buffer) -> int:
-    """The buffer may come from another reading of the function, with symbols of its own."""
+def _in_own_symbols(measure: Measure, size: Index) -> Index:
+    """A size may come from another reading of the function, with symbols of its own."""
     ours = {symbol.handle: symbol.index for symbol in measure.node.model.symbols}
-    size = buffer.size.subs({s: ours[s.handle] for s in buffer.size.free if isinstance(s, Symbol)})
-    return int(measure.largest(size, branch.high or math.inf))
+    return size.subs({s: ours[s.handle] for s in size.free if isinstance(s, Symbol)})

@@ -1,5 +1,6 @@
 """The largest value that a size can take."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -108,20 +109,23 @@ def stated_bounds(func: Any) -> dict[str, int]:
 def caller_bounds(mod: Any) -> dict[str, dict[str, int]]:
     """The bounds that Relax callers put on each PrimFunc's symbols, in the order of first call.
 
-    A symbol is bounded only if every call bounds it.
+    A symbol is bounded only if nothing but `call_tir` uses the function, and each call bounds it.
     """
     found: dict[str, dict[str, int]] = {}
+    other_uses: Counter[str] = Counter()
     for _, caller in mod.functions_items():
+        other_uses.update(str(var.name_hint) for var in nodes(caller, tvm.ir.GlobalVar))
         if isinstance(caller, tirx.PrimFunc):
             continue
         scope = Scope(stated_bounds(caller))
         for call in nodes(caller, tvm.ir.Call):
             if op_name(call).startswith("relax.call_tir"):
                 name = str(call.args[0].name_hint)
+                other_uses[name] -= 1
                 new = dict(_argument_bounds(call, mod[name], scope))
                 old = found.get(name, new)
                 found[name] = {key: max(old[key], new[key]) for key in old.keys() & new.keys()}
-    return found
+    return {name: {} if other_uses[name] else bounds for name, bounds in found.items()}
 
 
 def _argument_bounds(call: Any, callee: Any, scope: Scope) -> Iterator[tuple[str, int]]:

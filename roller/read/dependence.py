@@ -1,11 +1,14 @@
 """Whether a nest is one formula, and which of its loops may run in any order."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from roller.model.function import Block, Store
+from roller.model.function import Block, Search
 from roller.model.index import Atom, Axis, Index, Term, Variable, constant, ravel
-from roller.model.value import TRUE, Buffer, Value, load, loads
+from roller.model.statements import Store
+from roller.model.value import TRUE, Buffer, Value, all_of, binary, load, loads
+from roller.read.collisions import collide
 from roller.read.nest import Nest
 
 Place: TypeAlias = tuple[Index, ...]
@@ -34,8 +37,12 @@ def block_of(nest: Nest, condition: Value) -> Block:
         bound=nest.bound,
         private=frozenset(nest.private),
         condition=condition,
-        aliases=tuple(nest.scope.aliases),
-        handle=nest.stmt,
+        body=nest.body,
+        search=None if regular else _search(nest, parallel),
+        misdeclared=any(
+            axis in nest.ever_spatial and axis not in parallel and not _is_apart(nest, axis)
+            for axis in nest.loops
+        ),
     )
 
 
@@ -62,18 +69,51 @@ def _parallel(nest: Nest) -> tuple[Axis, ...]:
     is only said to be independent can not: that holds within one iteration of the loops around it.
     """
     stores = [s for s in (*nest.stores, *nest.inits) if s.buffer not in nest.private]
-    places: dict[Buffer, set[Place]] = {store.buffer: set() for store in stores}
-    rereads = [read for read in loads(_evaluated(nest)) if read.data in places]
-    for buffer, place in (*(store[:2] for store in stores), *((v.data, v.args) for v in rereads)):
-        places[buffer].add(place)
-    told = [_told_apart(list(found), buffer.shape) for buffer, found in places.items()]
+    rereads = _rereads(stores, _evaluated(nest))
+    told = _told_by_buffer(stores, rereads)
     parallel: list[Axis] = []
     for count, axis in enumerate(nest.leading):
         apart = axis.extent == 1 or all(axis in atoms for atoms in told)
-        trusted = not apart and len(parallel) == count and _trusted(nest, axis, stores, rereads)
+        trusted = not apart and len(parallel) == count and _trusted(nest, axis, rereads)
         if (apart or trusted) and axis in nest.fixed and axis not in nest.left_early:
             parallel.append(axis)
     return tuple(parallel)
+
+
+def _rereads(stores: list[Store], values: Iterable[Value]) -> list[Value]:
+    written = {store.buffer for store in stores}
+    return [read for read in loads(values) if read.data in written]
+
+
+def _told_by_buffer(stores: list[Store], rereads: list[Value]) -> list[set[Atom]]:
+    places: dict[Buffer, set[Place]] = {store.buffer: set() for store in stores}
+    for buffer, place in (*(store[:2] for store in stores), *((v.data, v.args) for v in rereads)):
+        places[buffer].add(place)
+    return [_told_apart(list(found), buffer.shape) for buffer, found in places.items()]
+
+
+def _is_apart(nest: Nest, axis: Axis) -> bool:
+    """Whether the iterations of any loop, leading or not, provably touch different elements."""
+    inside = [write for write in nest.writes if axis in write.loops]
+    stores = [write.store for write in inside if write.store.buffer not in nest.private]
+    values = [v for w in inside for v in (w.store.value, *w.conditions)]
+    values += [child for s in stores for child in load(s.buffer, s.indices).children()]
+    told = _told_by_buffer(stores, _rereads(stores, values))
+    return axis.extent == 1 or all(axis in atoms for atoms in told)
+
+
+def _search(nest: Nest, parallel: tuple[Axis, ...]) -> Search | None:
+    """The innermost loop, if its iterations only overwrite one element, as a sampler's do."""
+    if not nest.loops or not nest.loops == nest.leading == [*parallel, axis := nest.loops[-1]]:
+        return None
+    stores = [write.store for write in nest.writes]
+    if len({store[:2] for store in stores}) > 1 or axis in load(*stores[0][:2]).free:
+        return None
+    carries = nest.private or nest.left_early or nest.has_while or nest.bound
+    if carries or axis not in nest.fixed or _rereads(stores, _evaluated(nest)):
+        return None
+    paths = [all_of(write.conditions) for write in nest.writes]
+    return Search(axis, functools.reduce(functools.partial(binary, "Or"), paths))
 
 
 def _evaluated(nest: Nest) -> list[Value]:
@@ -83,13 +123,19 @@ def _evaluated(nest: Nest) -> list[Value]:
     return [*(store.value for store in stores), *indices, *nest.tests, *nest.others]
 
 
-def _trusted(nest: Nest, axis: Axis, stores: list[Store], rereads: list[Value]) -> bool:
+def _trusted(nest: Nest, axis: Axis, rereads: list[Value]) -> bool:
     """Whether to take the author's word, which scans and histograms often give by mistake."""
     if axis in nest.marked_parallel:  # TVM runs these on several cores, and TOPI's scatters race
-        return all(axis in _direct(read.args) for read in rereads)
-    # Under a condition, one iteration may be the only one that writes, as in a search.
-    moves = all(any(axis in index.free for index in store.indices) for store in stores)
-    return axis in nest.marked_spatial and not rereads and (moves or bool(nest.tests))
+        said = all(axis in _direct(read.args) for read in rereads)
+    else:
+        said = axis in nest.marked_spatial and not rereads
+    # A thread's own variables change as it runs, so a position that reads one is anybody's guess.
+    known = [
+        write
+        for write in nest.writes
+        if nest.private.isdisjoint(read.data for read in loads([load(*write.store[:2])]))
+    ]
+    return said and not collide(known, axis)
 
 
 def _direct(indices: Iterable[Index]) -> set[Variable]:

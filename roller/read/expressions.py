@@ -9,6 +9,7 @@ from roller import dtypes
 from roller.errors import RollerError
 from roller.model import index as ix
 from roller.model.index import Index, Symbol
+from roller.model.statements import Let
 from roller.model.value import (
     Buffer,
     Value,
@@ -16,10 +17,12 @@ from roller.model.value import (
     at_least_zero,
     binary,
     cast,
+    is_zero,
     load,
     loads,
     negate,
     select,
+    slot,
 )
 
 _INDEX_LIMITS = {"int32": 2**31, "int64": math.inf}
@@ -39,7 +42,7 @@ _COMPARISONS: dict[str, Callable[[Index], Value]] = {  # of left minus right
     "GT": lambda gap: at_least_zero(gap - 1),
     "LE": lambda gap: at_least_zero(-gap),
     "LT": lambda gap: at_least_zero(-gap - 1),
-    "EQ": lambda gap: all_of((at_least_zero(gap), at_least_zero(-gap))),
+    "EQ": is_zero,
     "NE": lambda gap: binary("Or", at_least_zero(gap - 1), at_least_zero(-gap - 1)),
 }
 _BITWISE = ("LShift", "RShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
@@ -70,22 +73,45 @@ class Scope:
         self.variables: dict[int, Index | Value] = {}
         self.buffers: dict[int, Buffer] = {}
         self.symbols: list[Symbol] = []
-        self.aliases: list[tuple[object, Value]] = []
         self.trace: list[object] = []
         self._ordinals: dict[int, int] = {}
+        self._named: dict[Value, Value] = {}  # what the slot of each let stands for
 
     def bind(self, var: Any, meaning: Index | Value) -> None:
         self.variables[self._note(var)] = meaning
 
-    def let(self, var: Any, node: Any) -> Value:
-        self.bind(var, meaning := self._read(node, False))
+    def let(self, var: Any, node: Any) -> Let | Value:
+        """Bind a variable: to a slot, unless its value is an index or has no parts."""
+        meaning = self._read(node, False)
+        if isinstance(meaning, Value) and (meaning.args or meaning.op == "load"):
+            self.bind(var, (let := self.named(meaning)).slot)
+            return let
+        self.bind(var, meaning)
         return _as_value(meaning, node)
+
+    def named(self, value: Value) -> Let:
+        let = Let(slot(value.dtype), value)
+        self._named[let.slot] = self.resolved(value)
+        return let
+
+    def resolved(self, value: Value) -> Value:
+        """A value with each let's slot replaced by what it stands for."""
+        if not self._named:
+            return value
+        if value.op == "Let":
+            return self.resolved(value.args[1])
+        return self._named.get(value) or value.map(self.resolved)
+
+    def resolved_index(self, index: Index) -> Index:
+        return index.map_data(self.resolved)
 
     def alias(self, var: Any, node: Any) -> None:
         """A binding outside any loop. Each kernel computes it anew, so it must not change."""
-        if loads([value := self.let(var, node)]):
-            raise unsupported(f"a variable, {var.name}, that reads a tensor outside its loops")
-        self.aliases.append((var, value))
+        if isinstance(meaning := self._read(node, False), Value):
+            meaning = self.resolved(meaning)
+            if loads([meaning]):
+                raise unsupported(f"a variable, {var.name}, that reads a tensor outside its loops")
+        self.bind(var, meaning)
 
     def _note(self, var: Any) -> int:
         key: int = var.__chandle__()
@@ -105,7 +131,7 @@ class Scope:
         return [self._declare(*each) for each in found]
 
     def _declare(self, var: Any, ty: Any, dims: list[Any]) -> Buffer:
-        dtype, shape = str.__str__(ty.dtype.dtype), tuple([self.index(dim) for dim in dims])
+        dtype, shape = str.__str__(ty.dtype.dtype), tuple(map(self._size, dims))
         if not all(size.is_size for size in shape):
             raise unsupported(f"a buffer, {var.name}, whose shape no simple formula gives")
         dense = not ty.strides and getattr(ty.elem_offset, "value", None) == 0
@@ -114,6 +140,9 @@ class Scope:
         self.trace += dtype, len(shape), min(buffer.alignment_bytes, 16), buffer.scope
         self.buffers[self._note(var)] = buffer
         return buffer
+
+    def _size(self, node: Any) -> Index:
+        return self.resolved_index(self.index(node))
 
     def buffer(self, var: Any) -> Buffer:
         if (buffer := self.buffers.get(self._note(var))) is None:
@@ -190,9 +219,10 @@ class Scope:
         widens = dtype in _INDEX_LIMITS and _widens(dtype_of(source), dtype)
         inner = self._read(source, addressing and widens)
         if isinstance(inner, Index):
-            # A size is taken to fit, but not a scalar argument, such as a seed.
-            known = all(variable.lo >= 0 for variable in inner.free)
-            if dtype in _INDEX_LIMITS and (widens or (known and _fits(inner, dtype))):
+            # A size or a loop's counter that addresses a buffer is taken to fit.
+            plain = inner.is_size or isinstance((inner - inner.const).atom, ix.Axis)
+            assumed = addressing and plain and all(variable.lo >= 0 for variable in inner.free)
+            if dtype in _INDEX_LIMITS and (widens or assumed or _in_range(inner, dtype)):
                 return inner
         elif addressing and widens:
             return ix.from_data(inner)
@@ -206,8 +236,10 @@ class Scope:
         if kind == "BitwiseNot":
             return Value(kind, dtype_of(node), (self.value(node.a),))
         if kind == "Let":
-            self.let(node.var, node.value)
-            return self._read(node.body, addressing)
+            bound, body = self.let(node.var, node.value), self._read(node.body, addressing)
+            if not isinstance(bound, Let):
+                return body
+            return Value(kind, dtype_of(node), (bound.value, _as_value(body, node)), bound.slot)
         if kind == "StringImm":
             self.trace.append(node.value)
             return Value("string", "int32", data=str(node.value))
@@ -251,13 +283,22 @@ def _arithmetic(kind: str, a: Index, b: Index) -> Index | None:
 
 
 def _fits(index: Index, dtype: str) -> bool:
-    """Whether it cannot wrap around. Arithmetic on sizes alone is taken not to."""
+    """Whether it cannot wrap around. Arithmetic on sizes and positions is taken not to."""
     limit = _INDEX_LIMITS.get(dtype, 0)
-    if any(isinstance(v, Symbol) or v.hi >= 2**31 - 2 for v in index.free):
-        # A large factor is a hash's, not a stride.
-        factor = max(map(abs, index.terms.values()))
-        return factor < _STRIDE_LIMITS.get(dtype, 0) and abs(index.const) < min(limit, 2**63)
-    return bool(-min(limit, 2**63) <= index.lo and index.hi < min(limit, 2**63))
+    if not any(isinstance(v, Symbol) or v.hi >= 2**31 - 2 for v in index.free):
+        return _in_range(index, dtype)
+    # A large factor is a hash's, not a stride, and no position is a product of two counters.
+    factor = max(map(abs, index.terms.values()))
+    squares = dtype == "int32" and any(
+        sum(not arg.is_size for arg in term.args) > 1 for term in index.walk() if term.op == "mul"
+    )
+    strides = factor < _STRIDE_LIMITS.get(dtype, 0) and not squares
+    return strides and abs(index.const) < min(limit, 2**63)
+
+
+def _in_range(index: Index, dtype: str) -> bool:
+    limit = min(_INDEX_LIMITS.get(dtype, 0), 2**63)
+    return bool(-limit <= index.lo and index.hi < limit)
 
 
 def _in_32_bits(value: Value) -> Value | None:

@@ -65,7 +65,9 @@ def _top(stmt: Any, scope: Scope, when: Value) -> Iterator[tuple[Any, Value]]:
         yield from _top(stmt.block.body, scope, when)
     elif kind == "AttrStmt" and stmt.attr_key == "pragma_scope":  # how TOPI groups its loops
         yield from _top(stmt.body, scope, when)
-    elif kind == "IfThenElse" and not loads([condition := scope.value(stmt.condition)]):
+    elif kind == "IfThenElse" and not loads(
+        [condition := scope.resolved(scope.value(stmt.condition))]
+    ):
         for branch, test in ((stmt.then_case, condition), (stmt.else_case, negate(condition))):
             if branch is not None:
                 yield from _top(branch, scope, all_of((when, test)))

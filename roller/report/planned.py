@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from roller.config import Backend, Config
 from roller.emit import launches
 from roller.errors import RollerError
-from roller.hardware import GPU
+from roller.hardware import GPU, as_built
 from roller.node import PrimFuncNode
 from roller.report import wording
 from roller.report.growth import Growth
@@ -84,8 +84,8 @@ class Planned:
         if config is None:
             rows = [self._unknown(gpu, origin, refusal)]
         else:
-            kernels = self._kernels(self.search.node, config, gpu)
-            rows = [replace(judge(self.name, k, gpu, origin), config=config) for k in kernels]
+            kernels, built = self._kernels(self.search.node, config, gpu), as_built(gpu)
+            rows = [replace(judge(self.name, k, built, origin), config=config) for k in kernels]
             self.reported[gpu] = config
         if config and refusal and not any(row.fits is False for row in rows):
             rows = [replace(row, doubts=(*row.doubts, refusal)) for row in rows]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from roller.config import Config
+from roller.config import Backend, Config
 from roller.emit import emit_configs, rank, request_of
 from roller.errors import RollerError
 from roller.hardware import GPU
@@ -67,7 +67,8 @@ class Search:
     def candidates(self, gpu: GPU, request: Request) -> list[Scored]:
         """Every tiling of the heaviest kernel that fits."""
         try:
-            return rank(self.node, self.kernel, gpu, self._sizes, request)
+            node = self.node.on(Backend.of(gpu))
+            return rank(node, node.main_kernel(self._sizes), gpu, self._sizes, request)
         except RollerError:
             return []
 
@@ -81,11 +82,13 @@ def enlarged(gpu: GPU, smem_bytes: int, factor: int) -> GPU:
     """The GPU with at least so much shared memory for a block, and `factor` times the rest."""
     unit = gpu.smem_granularity_bytes
     most = max(gpu.max_smem_bytes, -(-smem_bytes // unit) * unit)
+    threads = max(gpu.max_threads, min(gpu.max_threads * factor, _AMPLE_THREADS))
     return replace(
         gpu,
         max_smem_bytes=most,
         sm_smem_bytes=max(gpu.sm_smem_bytes, most + gpu.reserved_smem_bytes),
-        max_threads=max(gpu.max_threads, min(gpu.max_threads * factor, _AMPLE_THREADS)),
+        max_threads=threads,
+        max_block_dims=(max(gpu.max_block_dims[0], threads), *gpu.max_block_dims[1:]),
         sm_threads=gpu.sm_threads * factor,
         max_registers=max(gpu.max_registers, min(gpu.max_registers * factor, _AMPLE_REGISTERS)),
         block_registers=gpu.block_registers * factor,

@@ -11,11 +11,12 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from roller import emit
-from roller.config import Config, Family
+from roller.config import Backend, Config, Family
 from roller.node import PrimFuncNode, as_node
 from roller.schedule import elementwise, fallback, reduction, transpose
 from roller.schedule.contraction import ContractionKernel
 from roller.schedule.expressions import Tir
+from roller.schedule.guards import guards
 from roller.schedule.tensorcore import TensorCoreKernel
 from roller.schedule.writer import Writer
 
@@ -33,7 +34,7 @@ _WRITERS: dict[Family, Callable[..., None]] = {
 def apply_config(func: Any, config: Config) -> Any:
     """The `s_tir.Schedule` of a PrimFunc or PrimFuncNode, as a config describes it."""
     node = as_node(func)
-    return s_tir.Schedule(with_body(node.func, *write_body(node, config)))
+    return s_tir.Schedule(with_body(node, config.backend, *write_body(node, config)))
 
 
 def write_body(node: PrimFuncNode, config: Config) -> tuple[Tir, list[Tir]]:
@@ -45,14 +46,17 @@ def write_body(node: PrimFuncNode, config: Config) -> tuple[Tir, list[Tir]]:
 def write_kernels(node: PrimFuncNode, config: Config) -> Writer:
     kernels = emit.policies(node, config)
     label = zlib.crc32(repr((config.fingerprint, [plan[:9] for plan in config.kernels])).encode())
-    w = Writer(config.backend, node.model.params, f"{label:08x}")
+    w = Writer(config.backend, node.on(config.backend).program, f"{label:08x}")
     for policy, plan in kernels:
         _WRITERS[plan.family](w, policy, plan)
     return w
 
 
-def with_body(func: Any, body: Tir, buffers: list[Tir]) -> Any:
-    """A scheduled function with another's signature and attributes."""
+def with_body(node: PrimFuncNode, backend: Backend, body: Tir, buffers: list[Tir]) -> Any:
+    """A scheduled function with the node's signature and attributes, which checks its bounds."""
+    func = node.func
+    if checks := list(guards(node.on(backend), backend)):
+        body = tirx.SeqStmt([*checks, body])
     root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=buffers)
     scheduled = tirx.PrimFunc(
         func.params, s_tir.SBlockRealize([], True, root), func.ret_type, func.attrs

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from roller import dtypes
 from roller.footprint import SharedBuffer
 from roller.model.index import Axis, Index
-from roller.model.value import TRUE, binary, cast, load, zero
+from roller.model.value import TRUE, binary, cast, load, select, zero
 from roller.policies.contraction import READ_VECTOR
 from roller.policies.latency import LINE_BYTES
 from roller.policies.tiled import Operand
 from roller.schedule.staging import Tile
 from roller.schedule.tiled import TiledKernel
-from roller.schedule.vectors import gather
+from roller.schedule.vectors import fetch, gather
 
 
 class ContractionKernel(TiledKernel):
@@ -61,6 +61,11 @@ class ContractionKernel(TiledKernel):
                 # A tile that holds a widened type is not narrowed only to be widened again.
                 for dtype in (slot.dtype, self.total.dtype):
                     known[cast(slot, dtype)] = cast(held, dtype)
+            for slot, scale in product.scales.items():
+                side = int(not scale.free.isdisjoint(product.n))
+                env, exists = self.point(side, self.offsets[side], self.turn.index, depth.index)
+                (value,) = fetch(w, [scale], env, self.lanes[side], exists)
+                known[slot] = select(exists, value, zero(value.dtype))
             with w.loops(*self.lanes[0], *self.lanes[1]):
                 total = binary("Add", self.total, product.product.replace(known))
                 w.set(self.total.data, self.total.args[0], total)

@@ -1,21 +1,21 @@
-"""The model's indices, values and buffers as TIR expressions."""
+"""The model's indices and values as TIR expressions: one lowering of types, constants and calls."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import math
+from abc import ABC, abstractmethod
 
 import numpy as np
 import tvm
 from tvm import tirx
 
 from roller import dtypes
-from roller.analysis.memory import VECTOR_BYTES
 from roller.config import Backend
 from roller.model.index import Atom, Index, Symbol, Variable, as_index
-from roller.model.value import Buffer, Value
+from roller.model.value import Value
 from roller.schedule import intrinsics, narrow, unpack
+from roller.schedule.bits import Tir as Tir
+from roller.schedule.bits import word, wrapped
 
-Tir: TypeAlias = Any
 INT32_MAX = 2**31 - 1
 
 _TERMS = {
@@ -43,24 +43,34 @@ def as_type(expr: Tir, dtype: str) -> Tir:
     return expr if expr.ty.dtype == dtype else tirx.Cast(dtype, expr)
 
 
-class Expressions:
-    """Lowers for one back end. Every buffer is addressed as a flat array."""
+class Expressions(ABC):
+    """Lowers for one back end, in the types that its `computed_as` and `held_as` give."""
 
-    def __init__(self, backend: Backend, params: Sequence[Buffer]) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.workspaces: dict[Buffer, Tir] = {}
-        self.params = params
-        self._emulated = set(narrow.FORMATS) - set(backend.narrow_floats)
-        self._variables: dict[Variable, Tir] = {}
-        self._arrays: dict[Buffer, Tir] = {}
-        self._owners: dict[Buffer, Buffer] = {}  # the shared array that each typed view is of
-        self._views: list[Tir] = []
+        self.in_kernel = False
+        self._variables: dict[Variable | Value, Tir] = {}  # loops, and the slots of lets
+
+    @abstractmethod
+    def element(self, read: Value) -> Tir:
+        """What a load finds, as an array holds it."""
+
+    @abstractmethod
+    def uniform(self, key: object, value: Tir) -> Tir:
+        """A value that is the same in all threads, read from a register so that TVM leaves it."""
+
+    @abstractmethod
+    def from_host(self, key: object, value: Tir) -> Tir:
+        """A value that the host computes, and passes to the kernels that use it."""
+
+    # Indices.
 
     def index(self, index: Index | int, dtype: str | None = None) -> Tir:
         """In 32 bits if its range allows, since 64-bit arithmetic is several times slower."""
         index = as_index(index)
-        dtype = dtype or self._dtype_for(index)
-        if not self.backend.has_int64 and abs(index.const) > INT32_MAX:  # the end of an open slice
+        dtype = dtype or self.index_dtype(index)
+        if dtype == "int32" and not self.backend.has_int64 and abs(index.const) > INT32_MAX:
+            # The end of an open slice.
             index += max(-INT32_MAX, min(index.const, INT32_MAX)) - index.const
         total = None
         for atom, c in sorted(index.terms.items(), key=lambda term: term[1] < 0):
@@ -72,7 +82,7 @@ class Expressions:
             return integer(index.const, dtype)
         return tirx.Add(total, integer(index.const, dtype)) if index.const else total
 
-    def _dtype_for(self, *indices: Index) -> str:
+    def index_dtype(self, *indices: Index) -> str:
         reach = max(
             abs(i.const) + sum(abs(c) * max(atom.hi, -atom.lo) for atom, c in i.terms.items())
             for i in indices
@@ -84,7 +94,7 @@ class Expressions:
             return atom.handle if isinstance(atom, Symbol) else self._variables[atom]
         if atom.op == "data":
             return self.value(atom.args[0])
-        dtype = self._dtype_for(*atom.args, *([atom.index] if atom.op == "mul" else []))
+        dtype = self.index_dtype(*atom.args, *([atom.index] if atom.op == "mul" else []))
         natural = atom.op in _NATURAL and min(arg.lo for arg in atom.args) >= 0
         build = _NATURAL[atom.op] if natural and atom.args[1].terms else _TERMS[atom.op]
         args = [self.index(arg, dtype) for arg in atom.args]
@@ -93,114 +103,175 @@ class Expressions:
             args[1] = tirx.Max(args[1], integer(1, dtype))
         return functools.reduce(build, args)
 
+    def _test(self, index: Index) -> Tir:
+        """`index >= 0`, with what it subtracts on the other side."""
+        less = Index({atom: -c for atom, c in index.terms.items() if c < 0})
+        dtype = self.index_dtype(index)
+        return tirx.LE(self.index(less, dtype), self.index(index + less, dtype))
+
+    # Values.
+
     def value(self, value: Value) -> Tir:
-        op, dtype = value.op, self._computed_as(value.dtype)
+        op, kind, dtype = value.op, self.backend.kind, self.backend.computed_as(value.dtype)
         if op == "const":
-            return (tirx.FloatImm if dtypes.is_float(dtype) else tirx.IntImm)(dtype, value.data)
+            return self._constant(value.data, value.dtype)
         if op == "index":
             return as_type(self.index(value.args[0]), dtype)
         if op == "test":
             return self._test(value.args[0])
-        if op in ("scalar", "string"):
-            return (
-                as_type(value.data.handle, dtype)
-                if op == "scalar"
-                else tvm.ir.StringImm(value.data)
-            )
-        if op == "load" or _reinterprets(value) or (op == "Cast" and value.dtype in self._emulated):
-            bits = self.stored(value)
-            return narrow.decode(bits, value.dtype) if value.dtype in self._emulated else bits
-        if (unpacked := unpack.unpacked(value, self.backend.kind, self.value)) is not None:
+        if op == "slot":
+            return self._variables[value]
+        if op == "scalar":
+            return self._scalar(value)
+        if op == "string":
+            return tvm.ir.StringImm(value.data)
+        if op == "Let":
+            bound = self.value(value.args[0])
+            var = self._variables[value.data] = new_var("let", str(bound.ty.dtype))
+            return tirx.Let(var, bound, self.value(value.args[1]))
+        if op == "load" or _calls(value, "reinterpret") or self._rounds(value):
+            return self._computed(self.held(value), value.dtype)
+        if (unpacked := unpack.unpacked(value, kind, self.value)) is not None:
             return unpacked
-        args = [self.value(arg) for arg in value.args]
         if op == "Cast":
-            return as_type(args[0], dtype)
+            return self._cast(value.args[0], value.dtype)
+        args = [self.value(arg) for arg in value.args]
+        if _calls(value, "popcount", "clz"):
+            bits = dtypes.bits(value.args[0].dtype)
+            return as_type(intrinsics.count_bits(value.data, bits, args[0], kind), dtype)
         if op == "call":
-            call = tvm.ir.Call(value.data, args, ret_ty=dtype)
-            return intrinsics.portable(call, self.backend.kind)
+            return intrinsics.call(value.data, dtype, args, kind)
         if op == "Select":
             return tirx.if_then_else(*args)
-        return intrinsics.portable(getattr(tirx, op)(*args), self.backend.kind)
+        return intrinsics.operation(op, value.dtype, args, kind)
 
-    def _test(self, index: Index) -> Tir:
-        """`index >= 0`, with what it subtracts on the other side."""
-        less = Index({atom: -c for atom, c in index.terms.items() if c < 0})
-        dtype = self._dtype_for(index)
-        return tirx.LE(self.index(less, dtype), self.index(index + less, dtype))
+    def _rounds(self, value: Value) -> bool:
+        """Whether it is a cast to a float that is computed in a wider type."""
+        wider = self.backend.computed_as(value.dtype) != value.dtype
+        return value.op == "Cast" and wider and dtypes.is_float(value.dtype)
 
-    def stored(self, value: Value) -> Tir:
-        """A value in the form that its array holds, which for an emulated type is bits."""
-        if value.op == "load":
-            return self.vector(value.data, value.address, 1)
-        if _reinterprets(value):
-            return tirx.reinterpret(self._stored_as(value.dtype), self.stored(value.args[0]))
-        if value.dtype not in self._emulated:
-            return self.value(value)
-        exact = self.value(value.args[0] if value.op == "Cast" else value)
-        if isinstance(exact, tirx.FloatImm | tirx.IntImm):  # C cannot reinterpret a literal
-            bits = np.array(exact.value, "float32").astype(value.dtype)
-            return tirx.const(int(bits.view(word := narrow.storage(value.dtype))), word)
-        return narrow.encode(as_type(exact, "float32"), value.dtype)
+    def _cast(self, source: Value, dtype: str) -> Tir:
+        computed = self.backend.computed_as(dtype)
+        if (
+            source.op == "load"
+            and dtype == "float16"
+            and source.dtype in self.backend.narrow_floats
+        ):
+            return as_type(self.held(source), dtype)  # one instruction
+        expr = self.value(source)
+        if dtype == "bool" and source.dtype != "bool":
+            return tirx.NE(expr, tirx.const(0, expr.ty.dtype))
+        if dtypes.bits(dtype) < 32 and self.in_kernel and _is_uniform(source):
+            # TVM would compute it on the host, and then fail to pass so short a type.
+            expr = self.uniform(source, expr)
+        if "int" not in dtype or dtypes.bits(dtype) >= dtypes.bits(computed):
+            return as_type(expr, computed)
+        whole = as_type(expr, "int32") if dtypes.is_float(source.dtype) else expr
+        return intrinsics.narrowed(whole, dtype, computed)
 
-    def _computed_as(self, dtype: str) -> str:
-        if dtype in self._emulated:
-            return "float32"
-        return "int32" if dtype == "int64" and not self.backend.has_int64 else dtype
+    def _constant(self, number: float, dtype: str) -> Tir:
+        computed = self.backend.computed_as(dtype)
+        if computed != dtype and dtypes.is_float(dtype) and math.isfinite(number):
+            number = float(np.array(narrow.constant(number, dtype), _bits_of(dtype)).view(dtype))
+        if not self.in_kernel or _prints_exactly(number, computed, self.backend.kind):
+            return (tirx.FloatImm if dtypes.is_float(dtype) else tirx.IntImm)(computed, number)
+        whole = "float32" if dtypes.bits(computed) < 32 else computed
+        carrier = f"{'u' * (dtypes.bits(whole) == 32)}int{dtypes.bits(whole)}"
+        bits = int(np.array(number, whole).view(carrier))
+        held = self.uniform((carrier, bits), tirx.IntImm(carrier, bits))
+        return as_type(tirx.reinterpret(whole, held), computed)
 
-    def _stored_as(self, dtype: str) -> str:
-        return narrow.storage(dtype) if dtype in self._emulated else dtype
-
-    def address(self, buffer: Buffer, offset: Index, lanes: int = 1) -> Tir:
-        """An offset that is used lies inside its buffer, so the buffer's size settles its type."""
-        dtype = self._dtype_for(buffer.size)
-        symbolic = any(isinstance(v, Symbol) for v in offset.free)
-        if lanes > 1 and symbolic and offset.divisor % lanes == 0:
-            # TVM moves `n * 8` to the host, forgets that it is aligned, and gathers the vector
-            # element by element, which for 8-bit types it writes wrongly on Metal. A shift stays.
-            shift = integer(lanes.bit_length() - 1, dtype)
-            start = tirx.LShift(self.index(offset // lanes, dtype), shift)
-        else:
-            start = self.index(offset, dtype)
-        return start if lanes == 1 else tirx.Ramp(start, integer(1, str(start.ty.dtype)), lanes)
-
-    def pointer(self, buffer: Buffer, offset: Index, length: int, mode: str) -> Tir:
-        """The start of so many elements that an intrinsic reads ("r") or writes ("w")."""
-        mask, owner = 1 if mode == "r" else 2, self._owners.get(buffer)
-        if owner is None:
-            start = self.index(offset, "int32")
-            return tirx.tvm_access_ptr(buffer.dtype, self.data(buffer), start, length, mask)
-        whole = tirx.tvm_access_ptr(owner.dtype, self.data(owner), 0, owner.size.const, mask)
-        nbytes = self.index(offset * dtypes.itemsize(buffer.dtype), "int32")
-        return tirx.ptr_byte_offset(whole, nbytes, buffer.dtype)
-
-    def vector(self, buffer: Buffer, offset: Index, lanes: int) -> Tir:
-        return tirx.BufferLoad(self.array(buffer), [self.address(buffer, offset, lanes)])
-
-    def array(self, buffer: Buffer) -> Tir:
-        """The flat TIR buffer: a view of a parameter, or global scratch, made on first use."""
-        if (array := self._arrays.get(buffer)) is None:
-            array = self._arrays[buffer] = self._declare(buffer.name, buffer.dtype, buffer.size)
-            if buffer in self.params:
-                self._views.append(tirx.DeclBuffer(array, data=tirx.buffer_data(buffer.handle)))
-            else:
-                self.workspaces[buffer] = array
-        return array
-
-    def _declare(self, name: str, dtype: str, size: Index | int, scope: str = "global") -> Tir:
-        return tirx.decl_buffer(
-            [self.index(size)], self._stored_as(dtype), name, scope=scope, layout=None
+    def _scalar(self, value: Value) -> Tir:
+        """TVM's runtime cannot pass a kernel a uint64, or anything under 32 bits."""
+        given, dtype = value.data.handle, self.backend.computed_as(value.dtype)
+        if not self.in_kernel or (dtypes.bits(value.dtype) >= 32 and value.dtype != "uint64"):
+            return as_type(given, dtype)
+        if value.dtype != "uint64":
+            carried = self.uniform(value, self.from_host(value, as_type(given, "float32")))
+            return (
+                tirx.NE(carried, tirx.const(0, "float32"))
+                if dtype == "bool"
+                else as_type(carried, dtype)
+            )
+        low, high = (
+            self.uniform(key, self.from_host(key, as_type(part, "uint32"))).astype(dtype)
+            for key, part in (((value, 0), given), ((value, 1), given >> tirx.const(32, dtype)))
         )
+        return low | high << tirx.const(32, dtype)
 
-    def data(self, buffer: Buffer) -> Tir:
-        return tirx.buffer_data(self.array(buffer))
+    # The form in which arrays hold values.
 
-    def widest_vector(self, buffer: Buffer) -> int:
-        """The most elements that one access to a buffer may move."""
-        if buffer.dtype == "bool":
-            return 1
-        lanes = min(VECTOR_BYTES, buffer.alignment_bytes) // dtypes.itemsize(buffer.dtype)
-        return max(1, min(lanes, self.backend.max_vector_lanes))
+    def held(self, value: Value) -> Tir:
+        """A value as an array holds it, which for an emulated float is bits."""
+        dtype, held = value.dtype, self.backend.held_as(value.dtype)
+        if value.op == "load":
+            return self.element(value)
+        if _calls(value, "reinterpret"):
+            return self._reinterpreted(value.args[0], dtype)
+        if not dtypes.is_float(dtype) or self.backend.computed_as(dtype) == dtype:
+            return as_type(self.value(value), held)
+        source = value.args[0] if value.op == "Cast" else value
+        if source.op == "const" and self.backend.emulates(dtype):
+            return tirx.const(narrow.constant(source.data, dtype), held)
+        exact = self.value(source)
+        if not self.backend.emulates(dtype):
+            return as_type(
+                exact if exact.ty.dtype == "float16" else as_type(exact, "float32"), held
+            )
+        if isinstance(exact, tirx.FloatImm | tirx.IntImm):  # C cannot reinterpret a literal
+            return tirx.const(narrow.constant(exact.value, dtype), held)
+        return as_type(narrow.encode(as_type(exact, "float32"), dtype), held)
+
+    def _computed(self, held: Tir, dtype: str) -> Tir:
+        if self.backend.emulates(dtype):
+            return narrow.decode(held, dtype)
+        if dtype == "bool" and held.ty.dtype != "bool":
+            return tirx.NE(held, word(0))
+        return as_type(held, self.backend.computed_as(dtype))
+
+    def _reinterpreted(self, source: Value, dtype: str) -> Tir:
+        bits, held, width = self.held(source), self.backend.held_as(dtype), dtypes.bits(dtype)
+        if self.in_kernel and isinstance(bits, tirx.FloatImm | tirx.IntImm):
+            bits = self.uniform(source, bits)  # C cannot reinterpret a literal
+        if self.backend.per_word(dtype) == self.backend.per_word(source.dtype) == 1:
+            return bits if bits.ty.dtype == held else tirx.reinterpret(held, bits)
+        if source.dtype == "float16":
+            bits = narrow.encode(as_type(bits, "float32"), "float16")
+        if dtype == "float16":
+            return as_type(narrow.decode(wrapped(as_type(bits, "uint32"), width), dtype), dtype)
+        return wrapped(as_type(bits, held), width)
 
 
-def _reinterprets(value: Value) -> bool:
-    return value.op == "call" and bool(value.data.endswith(".reinterpret"))
+def _bits_of(dtype: str) -> str:
+    return f"uint{dtypes.bits(dtype)}"
+
+
+def _calls(value: Value, *names: str) -> bool:
+    return value.op == "call" and value.data.rpartition(".")[2] in names
+
+
+def _is_uniform(value: Value) -> bool:
+    """Whether it is made of arguments and constants alone, and not of constants alone."""
+    if value.op in ("load", "slot", "Let") or not all(isinstance(v, Symbol) for v in value.free):
+        return False
+    children = list(value.children())
+    given = value.op == "scalar" or bool(value.free) or any(map(_is_uniform, children))
+    return given and all(child.op == "const" or _is_uniform(child) for child in children)
+
+
+def _prints_exactly(number: float, dtype: str, kind: str) -> bool:
+    """Whether the literal that TVM prints compiles, and to this number.
+
+    CUDA's doubles get 15 decimal places, and floats in other languages seven digits.
+    """
+    if not dtypes.is_float(dtype):
+        return kind != "webgpu" or number != -(2**31)
+    if kind in ("rocm", "vulkan"):
+        return True
+    if not math.isfinite(number):
+        return dtype != "bfloat16" if kind == "cuda" else kind != "webgpu" and dtype == "float32"
+    if kind == "cuda" and dtype != "float64":
+        return True
+    printed = float(f"{number:.15f}" if kind == "cuda" else f"{number:e}")
+    with np.errstate(over="ignore"):
+        return bool(np.array(printed).astype(dtype) == np.array(number).astype(dtype))

@@ -14,7 +14,7 @@ from roller.schedule import ptx
 from roller.schedule.expressions import Tir
 from roller.schedule.staging import Tile
 from roller.schedule.vectors import store
-from roller.schedule.writer import Writer
+from roller.schedule.writer import Place, Writer
 
 
 class Fragments(ABC):
@@ -66,7 +66,7 @@ class Fragments(ABC):
     def store(self, c: Index, array: Buffer, start: Index, pitch: int) -> None:
         """Write a fragment of C to shared memory, row by row."""
 
-    def _place(self, which: int, fragment: Index) -> ptx.Place:
+    def _place(self, which: int, fragment: Index) -> Place:
         return self.arrays[which], fragment * self.sizes[which]
 
 

@@ -1,50 +1,109 @@
-"""Operations that TVM cannot lower for a GPU, or writes as C that means something else."""
+"""Operations and calls, in a form that a back end compiles to what TIR means by them."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import tirx
 
-# In 16 bits TVM lowers only these everywhere. The rest go through float32, as they do on a CPU.
-_IN_HALF = {"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "pow"}
-_IN_HALF |= {"sigmoid", "floor", "ceil", "trunc", "round", "fabs", "reinterpret"}
-_HALF = ("float16", "bfloat16")
+from roller import dtypes
+from roller.schedule import libm
+from roller.schedule.bits import Tir, bind, let, wrapped
 
-_COMMON = ("tan", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "fma")
+_HALF = ("float16", "bfloat16")
+# CUDA has these for 16-bit types. The rest go through float32, as they do on a CPU.
+_IN_HALF = {"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "pow"}
+_IN_HALF |= {"sigmoid", "floor", "ceil", "trunc", "round", "fabs"}
+
+# TVM writes these under their names in C, or not at all.
+_OF_C = ("tan", "asin", "acos", "atan", "atan2", "fma", "ldexp")
+_OF_C99 = ("asinh", "acosh", "atanh", "copysign", "log1p", "hypot", "nextafter")
 _OWN_NAMES = {
     "cuda": {"fma": "fma"},
-    "metal": {name: name for name in (*_COMMON, "copysign")},
-    "opencl": {name: name for name in (*_COMMON, "copysign", "log1p", "hypot", "nextafter")},
-    "webgpu": {"atanh": "atanh", "popcount": "countOneBits", "clz": "countLeadingZeros"},
+    "metal": {name: name for name in _OF_C} | {"nearbyint": "rint"},
+    "opencl": {name: name for name in (*_OF_C, *_OF_C99)} | {"nearbyint": "rint"},
+    "webgpu": {"ldexp": "ldexp", "popcount": "countOneBits", "clz": "countLeadingZeros"},
 }
+_SHADING_LANGUAGES = ("metal", "vulkan", "webgpu")
+
+# LLVM's AMDGPU back end aborts on most of these, and gives the others the hardware's rough
+# approximation. ROCm's device library has them all.
+_OCML = {*_OF_C, *_OF_C99, "sin", "cos", "sinh", "cosh", "tanh", "erf", "pow", "fmod", "exp10"}
+_OCML -= {"fma"}
+_OCML_FLOAT64 = {"exp", "exp2", "log", "log2", "log10"}
 
 
-# C promotes short integers, so their results would not wrap around before they are next used.
-_PROMOTED = {"int8": "int32", "int16": "int32", "uint8": "uint32", "uint16": "uint32"}
-_WIDER = {
-    **dict.fromkeys((tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot), _PROMOTED),
-    tirx.Mod: dict.fromkeys(_HALF, "float32"),
+def _differ(a: Tir, b: Tir) -> Tir:
+    return tirx.NE(a.astype("int32"), b.astype("int32"))
+
+
+_ON_BOOLS: dict[str, Callable[..., Tir]] = {
+    **dict.fromkeys(("BitwiseAnd", "Min", "Mul"), tirx.And),
+    **dict.fromkeys(("BitwiseOr", "Max"), tirx.Or),
+    **dict.fromkeys(("BitwiseXor", "Add", "Sub"), _differ),
+    "BitwiseNot": tirx.Not,
 }
-KINDS = (tvm.ir.Call, *_WIDER)
+_MAY_WRAP = ("Add", "Sub", "Mul", "LShift", "BitwiseNot", "Div", "Mod", "FloorDiv", "FloorMod")
+_COMPARISONS = ("LT", "LE", "GT", "GE", "EQ", "NE")
 
 
-def portable(expr: Any, kind: str) -> Any:
-    """An operation, in a form that a back end compiles to what TIR means by it."""
-    if isinstance(expr, tvm.ir.Call):
-        return _call(expr, kind)
-    if (types := _WIDER.get(type(expr))) and (wide := types.get(dtype := str(expr.ty.dtype))):
-        args = [expr.a] if isinstance(expr, tirx.BitwiseNot) else [expr.a, expr.b]
-        return type(expr)(*(arg.astype(wide) for arg in args)).astype(dtype)
-    return expr
+def operation(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:
+    """An operator whose result has the type `dtype`, on arguments as the back end computes them."""
+    given = str(args[0].ty.dtype)
+    if given == "bool" and op in _ON_BOOLS:
+        return _ON_BOOLS[op](*args)
+    if given == "bool" and op in _COMPARISONS:  # TVM's LLVM back end would compare them as floats
+        args = [arg.astype("int32") for arg in args]
+    if op == "Mod" and dtypes.is_float(dtype):
+        return call("tirx.fmod", given, args, kind)
+    if op in _MAY_WRAP and "int" in dtype and dtypes.bits(dtype) < 32:
+        # C promotes short integers, so their results would not wrap before they are next used.
+        wide = "uint32" if dtype.startswith("u") else "int32"
+        return narrowed(getattr(tirx, op)(*(arg.astype(wide) for arg in args)), dtype, given)
+    return getattr(tirx, op)(*args)
 
 
-def _call(expr: Any, kind: str) -> Any:
-    name, args = expr.op.name.rpartition(".")[2], list(expr.args)
-    dtype = str(getattr(expr.ty, "dtype", None))
-    if dtype in _HALF and name not in _IN_HALF and all(arg.ty == expr.ty for arg in args):
-        wide = tvm.ir.Call(expr.op, [arg.astype("float32") for arg in args], ret_ty="float32")
-        return _call(wide, kind).astype(dtype)
+def narrowed(value: Tir, dtype: str, computed: str) -> Tir:
+    """An integer wrapped to `dtype`, which the back end computes as `computed`."""
+    if dtypes.bits(dtype) >= dtypes.bits(computed):
+        return value.astype(computed)
+    return wrapped(value.astype(computed), dtypes.bits(dtype))
+
+
+def call(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:
+    name = op.rpartition(".")[2]
+    if name in ("call_pure_extern", "tvm_thread_invariant"):
+        return tvm.ir.Call(op, list(args), ret_ty=dtype)
+    if (given := str(args[0].ty.dtype)) in _HALF and not (kind == "cuda" and name in _IN_HALF):
+        wide = [arg.astype("float32") if arg.ty.dtype == given else arg for arg in args]
+        return call(op, "float32" if dtype == given else dtype, wide, kind).astype(dtype)
+    if name == "ldexp":
+        args = [args[0], args[1].astype("int32")]
+    if name == "pow" and kind != "cuda" and getattr(args[1], "value", None) in (2, 3):
+        return let(args[0], lambda x: functools.reduce(tirx.Mul, [x] * int(args[1].value)))
+    if name == "sigmoid" and kind == "rocm":  # TVM would expand it to LLVM's own exp
+        one = tirx.const(1, dtype)
+        return one / (one + call("tirx.exp", dtype, [-args[0]], kind))
+    if kind in _SHADING_LANGUAGES and given == "float32" and name in libm.FUNCTIONS:
+        return bind(libm.FUNCTIONS[name], *args)
+    if kind == "rocm" and (name in _OCML or (given == "float64" and name in _OCML_FLOAT64)):
+        return tirx.call_pure_extern(dtype, f"__ocml_{name}_f{dtypes.bits(given)}", *args)
     if own := _OWN_NAMES.get(kind, {}).get(name):
-        counted = str(args[0].ty.dtype)  # clz gives an int32, whatever it is given
-        return tirx.call_pure_extern(counted, own, *args).astype(dtype)
-    return expr
+        return tirx.call_pure_extern(given, own, *args).astype(dtype)
+    return tvm.ir.Call(op, list(args), ret_ty=dtype)
+
+
+def count_bits(op: str, bits: int, value: Tir, kind: str) -> Tir:
+    """popcount or clz of an integer of so many bits, as an int32. Back ends count whole words."""
+    name = op.rpartition(".")[2]
+    word = "uint64" if bits > 32 else "uint32"
+    whole = value.astype(word)
+    whole = wrapped(whole, bits) if bits < 32 else whole
+    if name == "clz" and kind == "rocm":
+        zero_is_poison = tirx.const(False, "bool")
+        found = tirx.call_llvm_pure_intrin(word, "llvm.ctlz", whole, zero_is_poison)
+    elif name == "popcount" and kind == "rocm":
+        found = tirx.call_llvm_pure_intrin(word, "llvm.ctpop", whole)
+    else:
+        found = call(op, word, [whole], kind)
+    return found.astype("int32") - (dtypes.bits(word) - bits) * (name == "clz")

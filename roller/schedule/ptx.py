@@ -6,13 +6,10 @@ of its own to a pipeline that already has the ones it needs.
 
 from roller import dtypes
 from roller.config import Instruction
-from roller.model.index import Index
-from roller.model.value import Buffer, Value
+from roller.model.value import Value
 from roller.schedule import device
 from roller.schedule.expressions import Tir
-from roller.schedule.writer import Writer
-
-Place = tuple[Buffer, Index]
+from roller.schedule.writer import Place, Writer
 
 _TYPES = {
     "float16": "f16",

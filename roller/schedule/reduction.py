@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from roller import dtypes
 from roller.analysis.reducers import Reduction
 from roller.config import Plan
 from roller.model.index import Axis, Index, ceildiv, constant, unravel
-from roller.model.value import TRUE, Buffer, Value, all_of, below, cast, load, nodes
+from roller.model.value import TRUE, Buffer, Value, all_of, below, cast, load, negate, nodes, select
 from roller.policies.reduction import FAN_IN, ReductionPolicy
 from roller.schedule.expressions import Tir
 from roller.schedule.vectors import fetch, write_outputs
@@ -23,10 +24,8 @@ def write(w: Writer, policy: ReductionPolicy, plan: Plan) -> None:
     """
     reductions, tilings = policy.kernel.reductions, policy.tilings(plan.block, plan.rstep)
     results = [result for reduction in reductions for result in reduction.results]
-    shape = (tilings.points * plan.split,)
-    parts = {
-        r: Buffer("parts", dtype, shape) for r, dtype in zip(results, policy.carriers, strict=True)
-    }
+    size = tilings.points * plan.split
+    parts = {r: w.split_scratch(t, size) for r, t in zip(results, policy.carriers, strict=True)}
     for number, (blocks, threads, _) in enumerate(policy.launches(plan)):
         last = number == len(reductions) or plan.split == 1
         with w.launch(blocks, threads) as ids:
@@ -106,10 +105,21 @@ class _Block:
         for result, value in zip(reduction.results, values, strict=True):
             self.w.set(self.known[result].data, self.result, value)
 
-    def _merge(self, reduction: Reduction, others: Sequence[Value]) -> None:
+    def _merge(self, reduction: Reduction, others: Sequence[Value], when: Value = TRUE) -> None:
         mine = [self.known[result] for result in reduction.results]
         others = [cast(other, own.dtype) for other, own in zip(others, mine, strict=True)]
-        self._assign(reduction, reduction.apply(mine, others))
+        merged = zip(reduction.apply(mine, others), mine, strict=True)
+        self._assign(reduction, [select(when, new, old) for new, old in merged])
+
+    def _merge_results(self, reduction: Reduction, others: Sequence[Value]) -> None:
+        """Another thread's. An argmax that has seen nothing must not displace one that saw NaN."""
+        inits, has_seen = reduction.inits, TRUE
+        floats = any(dtypes.is_float(init.dtype) for init in inits)
+        if reduction.selects and floats and all(init.op == "const" for init in inits):
+            pairs = zip(others, inits, strict=True)
+            same = (Value("EQ", "bool", (cast(other, init.dtype), init)) for other, init in pairs)
+            has_seen = negate(all_of(same))
+        self._merge(reduction, others, has_seen)
 
     def reduce(self, reduction: Reduction) -> None:
         w = self.w
@@ -159,7 +169,7 @@ class _Block:
             w.loops(turn, *self.lanes),
             w.when(all_of((below(part, self.plan.split), self.inside))),
         ):
-            self._merge(
+            self._merge_results(
                 reduction, [load(parts[r], [self._part_address(part)]) for r in reduction.results]
             )
         self._combine(reduction)
@@ -176,7 +186,7 @@ class _Block:
                 for other, result in zip(others, reduction.results, strict=True):
                     own = cast(self.known[result], other.dtype)
                     self.w.set(other, 0, self._shuffle(own, distance))
-                self._merge(reduction, [load(other, [constant(0)]) for other in others])
+                self._merge_results(reduction, [load(other, [constant(0)]) for other in others])
         if shuffled < self.k.reduce_threads:
             self._combine_in_shared(reduction, shuffled)
 
@@ -205,7 +215,7 @@ class _Block:
                 self._assign(reduction, [cast(value, result.dtype) for value, result in posted])
                 with w.loops(turn):
                     other = (turn.index + 1) * posts + own % posts
-                    self._merge(reduction, self._post(reduction, other))
+                    self._merge_results(reduction, self._post(reduction, other))
 
     def _post(self, reduction: Reduction, number: Index) -> list[Value]:
         """Where shared memory holds one member's results."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from roller.config import Plan
 from roller.footprint import SharedBuffer
-from roller.model.function import Store
 from roller.model.index import Axis, Index, as_index, ceildiv, minimum, unravel
-from roller.model.value import Buffer, Value, all_of, below, binary, cast, load, zero
+from roller.model.statements import Store
+from roller.model.value import Value, all_of, below, binary, cast, load, zero
 from roller.policies.tiled import FINISH_THREADS, FINISH_VECTOR, Operand, TiledPolicy
 from roller.schedule import ptx
 from roller.schedule.staging import Copy, Tile
@@ -23,7 +23,8 @@ class TiledKernel(ABC):
         self.w, self.policy, self.plan = w, policy, plan
         self.k, self.tilings = policy.knobs(plan), policy.tilings(plan.block, plan.rstep)
         self.steps = ceildiv(self.tilings.depth.count, plan.split)  # of one block
-        self.parts = Buffer("parts", policy.partial_dtype, (self.tilings.points * plan.split,))
+        self.turn = counter("turn", self.steps)
+        self.parts = w.split_scratch(policy.partial_dtype, self.tilings.points * plan.split)
 
     @abstractmethod
     def start(self, thread: Index) -> None:
@@ -84,7 +85,7 @@ class TiledKernel(ABC):
         with w.loops(step := counter("step", lag), unroll=False):
             self._issue(copies, step.index)
             self._finish(copies)
-        with w.loops(turn := counter("turn", self.steps), unroll=False):
+        with w.loops(turn := self.turn, unroll=False):
             if direct:
                 ptx.await_copies(w, lag - 1)
             w.barrier()
@@ -104,17 +105,22 @@ class TiledKernel(ABC):
     def _issue(self, copies: Sequence[Copy], step: Index) -> None:
         """Steps past the last copy zeros. With no branch, copies can slip between multiplies."""
         for copy in copies:
-            side = 1 + self.tiles.index(copy.tile)
-            points = (
-                self.tilings.batch.at(self.corner[0]),
-                self.tilings[side].at(self.corner[side], copy.own),
-                self.tilings.depth.at(self.part * self.steps + step, copy.depth),
-            )
-            env = {axis: index for point, _ in points for axis, index in point.items()}
-            exists = all_of([below(step, self.steps), *(exists for _, exists in points)])
+            env, exists = self.point(self.tiles.index(copy.tile), copy.own, step, copy.depth)
             copy.issue(env, exists, step % self.k.stages)
         if any(copy.is_async for copy in copies):
             ptx.commit_copies(self.w)
+
+    def point(
+        self, side: int, own: Index, step: Index, depth: Index
+    ) -> tuple[dict[Axis, Index], Value]:
+        """The point at an offset into one step's tile of A or B, and whether there is one."""
+        points = (
+            self.tilings.batch.at(self.corner[0]),
+            self.tilings[1 + side].at(self.corner[1 + side], own),
+            self.tilings.depth.at(self.part * self.steps + step, depth),
+        )
+        env = {axis: index for point, _ in points for axis, index in point.items()}
+        return env, all_of([below(step, self.steps), *(exists for _, exists in points)])
 
     def _finish(self, copies: Sequence[Copy]) -> None:
         for copy in copies:

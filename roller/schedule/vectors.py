@@ -7,8 +7,8 @@ any arithmetic, so that many are in flight, and each element once however many l
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from roller.model.function import Store
 from roller.model.index import Axis, Env, Index, constant, product, ravel
+from roller.model.statements import Store
 from roller.model.value import TRUE, Buffer, Value, all_of, conditions, load, operands, zero
 from roller.schedule.writer import Writer
 
@@ -100,7 +100,7 @@ def in_bounds(read: Value) -> bool:
 def gather(w: Writer, buffer: Buffer, address: Index, lanes: Sequence[Axis], when: Value) -> Value:
     """Load an address at each lane into registers, with zero where `when` fails."""
     key = buffer, address, when
-    if (held := w.held.get(key)) is not None:
+    if (held := w.loaded.get(key)) is not None:
         return held
     places: dict[Axis, Index] = {}  # each distinct position, in the original lanes
     for lane in lanes:
@@ -119,9 +119,9 @@ def gather(w: Writer, buffer: Buffer, address: Index, lanes: Sequence[Axis], whe
             with w.loops(access.inner):
                 w.set(registers, first + access.inner.index, zero(buffer.dtype))
         with w.when(access.condition):
-            w.set(registers, first, w.vector(buffer, start, access.lanes), access.lanes)
-    w.held[key] = load(registers, [slot.subs(places)])
-    return w.held[key]
+            w.copy((registers, first), (buffer, start), access.lanes)
+    w.loaded[key] = load(registers, [slot.subs(places)])
+    return w.loaded[key]
 
 
 def _coarsen(lane: Axis, address: Index, when: Value) -> tuple[int, Axis, Index, Value]:
@@ -166,7 +166,7 @@ def store(
         staged = w.registers(f"{buffer.name}_vector", buffer.dtype, access.lanes)
         with w.loops(access.inner):
             w.set(staged, access.inner.index, value)
-        w.set(buffer, start, w.vector(staged, constant(0), access.lanes), access.lanes)
+        w.copy((buffer, start), (staged, constant(0)), access.lanes)
 
 
 def write_outputs(

@@ -1,13 +1,16 @@
 """Kernels, loops and arrays as TIR statements."""
 
 import contextlib
+import functools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import tvm
 from tvm import tirx
 
 from roller import dtypes, emit
+from roller.analysis.kernel import Program
 from roller.config import Backend
 from roller.footprint import Footprint, SharedBuffer
 from roller.model.index import (
@@ -19,17 +22,24 @@ from roller.model.index import (
     maximum,
     minimum,
 )
-from roller.model.value import FALSE, TRUE, Buffer, Value, at_least_zero
-from roller.schedule.expressions import INT32_MAX, Expressions, Tir, as_type, integer, new_var
+from roller.model.statements import Loop
+from roller.model.value import FALSE, TRUE, Buffer, Value, all_of, at_least_zero
+from roller.schedule.arrays import Arrays
+from roller.schedule.bits import word
+from roller.schedule.expressions import INT32_MAX, Tir, as_type, integer, new_var
+
+Place: TypeAlias = tuple[Buffer, Index]
 
 
-class Writer(Expressions):
+class Writer(Arrays):
     """The body of one function."""
 
-    def __init__(self, backend: Backend, params: Sequence[Buffer], label: str) -> None:
-        super().__init__(backend, params)
+    def __init__(self, backend: Backend, program: Program, label: str) -> None:
+        super().__init__(backend, program)
         self._label = label  # tells this function and config from any other
-        self.held: ChainMap[object, Value] = ChainMap()  # loads that registers hold, by scope
+        self.loaded: ChainMap[object, Value] = ChainMap()  # loads that registers hold, by scope
+        self._from_host: dict[object, Tir] = {}  # the bindings at the top of the function
+        self._uniforms: dict[object, Tir] = {}  # the stores at the top of the kernel
         self._declarations: list[Tir] = []
         self._unrolled: set[Variable] = set()
         self._pins: list[Tir] = []
@@ -38,15 +48,31 @@ class Writer(Expressions):
     def body(self) -> Tir:
         # TVM would shrink a workspace to what is read, in terms of another kernel's threads.
         pins = [tirx.Evaluate(tirx.isnullptr(self.data(buffer))) for buffer in self.workspaces]
-        return _sequence([*self._views, *pins, *self._statements])
+        return _sequence([*self._views, *pins, *self._from_host.values(), *self._statements])
+
+    def from_host(self, key: object, value: Tir) -> Tir:
+        if key not in self._from_host:
+            self._from_host[key] = tirx.Bind(new_var("scalar", str(value.ty.dtype)), value)
+        return self._from_host[key].var
+
+    def uniform(self, key: object, value: Tir) -> Tir:
+        if key not in self._uniforms:
+            array = tirx.decl_buffer([1], value.ty.dtype, "uniform", scope="local", layout=None)
+            self._declarations.append(tirx.AllocBuffer(array))
+            self._uniforms[key] = tirx.BufferStore(array, value, [integer(0)])
+        return tirx.BufferLoad(self._uniforms[key].buffer, [integer(0)])
 
     # Memory.
 
     def registers(self, name: str, dtype: str, size: int = 1, scope: str = "local") -> Buffer:
         buffer = Buffer(name, dtype, (as_index(size),), scope=scope)
-        self._arrays[buffer] = self._declare(name, dtype, size, scope)
-        self._declarations.append(tirx.AllocBuffer(self._arrays[buffer]))
+        self.allocate([buffer], scope)
         return buffer
+
+    def allocate(self, buffers: Iterable[Buffer], scope: str = "local") -> None:
+        for buffer in sorted(buffers, key=lambda buffer: buffer.name):
+            self._arrays[buffer] = self._declare(buffer.name, buffer.dtype, buffer.size, scope)
+            self._declarations.append(tirx.AllocBuffer(self._arrays[buffer]))
 
     def shared(self, footprint: Footprint) -> dict[str, tuple[Buffer, int]]:
         """Allocate exactly a footprint. Each buffer is an array and an offset into it."""
@@ -115,12 +141,55 @@ class Writer(Expressions):
         self.add(tirx.Evaluate(expr))
 
     def barrier(self) -> None:
+        if self.backend.kind == "rocm":
+            # TVM's barrier is a bare s_barrier, which lets a wave go on before its LDS accesses
+            # are done. Every generation reads 0 as "until all counters are zero".
+            self.call(tirx.call_llvm_intrin("void", "llvm.amdgcn.s.waitcnt", integer(0)))
         self.call(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
     def set(self, buffer: Buffer, offset: Index | int, value: Value | Tir, lanes: int = 1) -> None:
-        expr = self.stored(value) if isinstance(value, Value) else value
-        place = self.address(buffer, as_index(offset), lanes)
-        self.add(tirx.BufferStore(self.array(buffer), expr, [place]))
+        """Store a value. In a packed buffer, no other thread may write the same word."""
+        expr, offset = self.held(value) if isinstance(value, Value) else value, as_index(offset)
+        if (per_word := self.per_word(buffer)) > 1:
+            others = self.packed(buffer, word(2**32 - 1), offset) ^ word(2**32 - 1)
+            expr = self.vector(buffer, offset // per_word, 1) & others | self.packed(
+                buffer, expr, offset
+            )
+        self._store(buffer, offset // per_word, expr, lanes)
+
+    def _store(self, buffer: Buffer, offset: Index, expr: Tir, lanes: int = 1) -> None:
+        self.add(tirx.BufferStore(self.array(buffer), expr, [self.address(buffer, offset, lanes)]))
+
+    def copy(self, target: Place, source: Place, lanes: int) -> None:
+        """Move an aligned vector. That of a packed buffer lies within one word."""
+        (to, start), (origin, first) = target, source
+        if (per_word := self.per_word(origin)) > 1:
+            whole = new_var("word", "uint32")
+            self.add(tirx.Bind(whole, self.vector(origin, first // per_word, 1)))
+            for lane in range(lanes):
+                self.set(to, start + lane, self.unpacked(origin, whole, first + lane))
+        elif (per_word := self.per_word(to)) == 1:
+            self.set(to, start, self.vector(origin, first, lanes), lanes)
+        elif lanes == per_word:
+            parts = [
+                self.packed(to, self.vector(origin, first + i, 1), start + i) for i in range(lanes)
+            ]
+            self._store(to, start // per_word, functools.reduce(tirx.BitwiseOr, parts))
+        else:
+            for lane in range(lanes):
+                self.set(to, start + lane, self.vector(origin, first + lane, 1))
+
+    def define(self, slot: Value, value: Value) -> None:
+        """Evaluate a value here, for each later use of its slot."""
+        expr = self.value(value)
+        self._variables[slot] = new_var("let", str(expr.ty.dtype))
+        self.add(tirx.Bind(self._variables[slot], expr))
+
+    def fix(self, axis: Axis, index: Index) -> None:
+        """Run one iteration of a loop."""
+        self._variables[axis] = as_type(
+            self.index(self.let(axis.name, index)), self.index_dtype(axis.index)
+        )
 
     def let(self, name: str, index: Index) -> Index:
         """Name an index, which keeps what is built from it small."""
@@ -147,7 +216,7 @@ class Writer(Expressions):
 
     def hoisted(self, buffer: Buffer, offset: Index, lanes: Sequence[Axis]) -> Index:
         """A 64-bit offset, with the part that all lanes share worked out once."""
-        if offset.reads_data or self._dtype_for(buffer.size) == "int32":
+        if offset.reads_data or self.index_dtype(buffer.size) == "int32":
             return offset
         base = Index({a: c for a, c in offset.terms.items() if a.free.isdisjoint(lanes)})
         unit = base.divisor or 1  # kept outside, where it proves alignment
@@ -156,19 +225,47 @@ class Writer(Expressions):
     @contextlib.contextmanager
     def _nested(self) -> Iterator[list[Tir]]:
         outer, inner = self._statements, list[Tir]()
-        self._statements, self.held = inner, self.held.new_child()
+        self._statements, self.loaded = inner, self.loaded.new_child()
         yield inner
-        self._statements, self.held = outer, self.held.parents
+        self._statements, self.loaded = outer, self.loaded.parents
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(
+        self, condition: Value, otherwise: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
         if condition == TRUE:
             yield
             return
         with self._nested() as body:
             yield
-        if body and condition != FALSE:
-            self.add(tirx.IfThenElse(self.value(condition), _sequence(body), None))
+        if condition == FALSE:
+            return otherwise()
+        with self._nested() as rest:
+            otherwise()
+        if body or rest:
+            branches = _sequence(body), _sequence(rest) if rest else None
+            self.add(tirx.IfThenElse(self.value(condition), *branches))
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Value) -> Iterator[None]:
+        with self._nested() as body:
+            yield
+        self.add(tirx.While(self.value(condition), _sequence(body)))
+
+    @contextlib.contextmanager
+    def loop(self, loop: Loop) -> Iterator[None]:
+        """One of the function's own loops."""
+        dtype = self.index_dtype(loop.axis.index)
+        var = self._variables[loop.axis] = new_var(loop.axis.name, dtype)
+        with self._nested() as body:
+            yield
+        start, extent = (as_type(self.index(index), dtype) for index in (loop.start, loop.extent))
+        kind = (
+            tirx.ForKind.UNROLLED
+            if loop.unrolled and not loop.extent.terms
+            else tirx.ForKind.SERIAL
+        )
+        self.add(tirx.For(var, start, extent, kind, _sequence(body)))
 
     @contextlib.contextmanager
     def loops(self, *axes: Axis, unroll: bool = True) -> Iterator[None]:
@@ -204,22 +301,31 @@ class Writer(Expressions):
         extents = {"blockIdx.y": ceildiv(blocks, limit)} if folds else {}
         extents["blockIdx.x"] = minimum(blocks, as_index(limit)) if folds else blocks
         extents["threadIdx.x"] = as_index(threads)
-        ids = [counter(tag.replace("Idx.", "_"), extent) for tag, extent in extents.items()]
-        self._variables.update((axis, new_var(axis.name)) for axis in ids)
-        self._declarations, self._pins = [], []
-        with self._nested() as inner:
-            block = ids[0].index * limit + ids[1].index if folds else ids[0].index
+        with self.kernel(extents, [blocks]) as ids:
+            block = ids["blockIdx.x"] + (ids["blockIdx.y"] * limit if folds else 0)
             if folds and not exact:
                 block = self.let("block", minimum(block, maximum(blocks - 1, as_index(0))))
-            yield block, ids[-1].index
-        body = self._kernel_body(inner)
-        for tag, axis in reversed([*zip(extents, ids, strict=True)]):
+            yield block, ids["threadIdx.x"]
+
+    @contextlib.contextmanager
+    def kernel(
+        self, extents: Mapping[str, Index], counts: Iterable[Index] | None = None
+    ) -> Iterator[dict[str, Index]]:
+        """A launch with an extent for each tag, unless one of `counts`, or else of those, is 0."""
+        ids = {tag: counter(tag.replace("Idx.", "_"), extent) for tag, extent in extents.items()}
+        self._variables.update((axis, new_var(axis.name)) for axis in ids.values())
+        self._declarations, self._pins, self._uniforms, self.in_kernel = [], [], {}, True
+        with self._nested() as inner:
+            yield {tag: axis.index for tag, axis in ids.items()}
+        body, self.in_kernel = self._kernel_body([*self._uniforms.values(), *inner]), False
+        for tag, axis in reversed(ids.items()):
             extent = as_type(self.index(axis.extent), "int32")
             thread = tirx.IterVar(tvm.ir.Range(integer(0), extent), self._variables[axis], 1, tag)
             body = tirx.AttrStmt(thread, "thread_extent", extent, body)
-        if blocks.lo < 1:  # TVM would launch an empty grid as one block
-            filled = self.value(at_least_zero(blocks - 1))
-            uniform = tirx.call_intrin("bool", "tirx.tvm_thread_invariant", filled)
+        # TVM would launch an empty grid as one block.
+        filled = all_of(at_least_zero(count - 1) for count in counts or extents.values())
+        if filled != TRUE:
+            uniform = tirx.call_intrin("bool", "tirx.tvm_thread_invariant", self.value(filled))
             body = tirx.IfThenElse(uniform, body, None)
         self.add(body)
 

@@ -12,10 +12,14 @@ workspaces, shared and local arrays start as 0xFF bytes, and threads take turns 
 The target's kind chooses CUDA, Metal or ROCm. `build` gives a `Program` to run many times, whose
 `profile` reports bank conflicts. TVM's pass options are those of the current `PassContext`.
 
+WebGPU and OpenCL kernels go to real implementations instead, and `amdgpu` and `nvrtc` ask real
+compilers. A test that needs one which is not installed is skipped, or fails if
+$ROLLER_REQUIRE_COMPILERS is set.
+
 Compiled code is kept in $ROLLER_HARNESS_CACHE, or else in the temporary folder.
 """
 
-from . import lowering
+from . import amdgpu, lowering, nvrtc
 from .arguments import random_arguments, reference
 from .errors import CompileError, Fault
 from .execution import Profile
@@ -26,8 +30,10 @@ __all__ = [
     "Fault",
     "Profile",
     "Program",
+    "amdgpu",
     "build",
     "lowering",
+    "nvrtc",
     "random_arguments",
     "reference",
     "run",

@@ -76,3 +76,11 @@ def library(source: str, header: str) -> Path:
     flags = [*KERNEL_FLAGS, f"-I{_cache()}", f"-I{SHIM}", "-shared", "-nostdlib", "-xc++", "-"]
     source = f'#include <{header}>\n#line 1 "kernel"\n{source}'
     return _cached(f"{_digest(source)}.so", lambda path: _gxx(*flags, "-o", path, source=source))
+
+
+def extension(source: str, includes: list, libraries: list) -> Path:
+    """Compile a library for this process to load."""
+    flags = ["-std=c++17", "-w", "-fPIC", "-shared", *(f"-I{path}" for path in includes)]
+    flags += ["-xc++", "-", "-xnone", *map(str, libraries)]
+    name = f"{_digest(source, *flags)}.so"
+    return _cached(name, lambda path: _gxx(*flags, "-o", path, source=source))

@@ -1,5 +1,9 @@
 """What the harness raises."""
 
+import os
+
+import pytest
+
 
 class Fault(Exception):
     """A kernel or its launch did something that a GPU forbids or leaves undefined."""
@@ -7,3 +11,11 @@ class Fault(Exception):
 
 class CompileError(Exception):
     """The source is not valid, or uses something that the shim lacks."""
+
+
+def missing(what: str):
+    """Skip the running test, or fail it where every compiler is meant to be installed."""
+    reason = f"needs {what}; .ci/compilers installs it"
+    if os.environ.get("ROLLER_REQUIRE_COMPILERS"):
+        pytest.fail(reason)
+    pytest.skip(reason)

@@ -6,6 +6,8 @@ from .errors import Fault
 from .lowering import Launch
 
 MAX_THREADS = 1024
+METAL_BUFFERS = 31
+SCALAR_TYPES = ("int32", "int64", "uint32", "float32", "float64")  # of runtime/pack_args.h
 MAX_EXTENT = 2**32 - 1
 CUDA_EXTENTS = {
     "threadIdx.z": 64,
@@ -27,8 +29,14 @@ def _shared_limit(target) -> int:
 
 
 def check(launch: Launch, target) -> None:
+    scalars = {str(arg.dtype) for arg in launch.args if hasattr(arg, "dtype")}
+    if others := scalars.difference(SCALAR_TYPES):
+        raise Fault(f"TVM's runtime cannot pass {launch.kernel} a {min(others)}")
     cuda = target.kind.name == "cuda"
     figures = [("threads per block", launch.threads, MAX_THREADS)]
+    if target.kind.name == "metal":  # the scalars share one buffer
+        buffers = sum(not hasattr(arg, "dtype") for arg in launch.args) + bool(scalars)
+        figures += [("buffers", buffers, METAL_BUFFERS)]
     figures += [("shared bytes", launch.smem_range[0], _shared_limit(target))]
     figures += [("static shared bytes", sum(launch.static), CUDA_STATIC_BYTES)] if cuda else []
     for tag, extent in launch.extents.items():

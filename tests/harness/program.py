@@ -1,11 +1,11 @@
-"""A scheduled function, built for the simulator."""
+"""A scheduled function, built for the simulator or for a real runtime."""
 
 from collections.abc import Callable
 
 import numpy as np
 from tvm.target import Target
 
-from . import cuda, host, limits, lowering, metal, rocm
+from . import cuda, host, limits, lowering, metal, opencl, rocm, webgpu
 from .arguments import complete
 from .execution import Profile, execute
 
@@ -15,10 +15,13 @@ BACK_ENDS = {
     "metal": (lowering.generate, metal.translate),
     "rocm": (rocm.generate, rocm.translate),
 }
+REAL_BACK_ENDS = {"opencl": opencl.Compiled, "webgpu": webgpu.Compiled}
 
 
 class Program:
     """It is compiled on its first run, and serves any sizes and thread order after that."""
+
+    orders = ("forward", "reverse")
 
     def __init__(self, mod, target, edit: Callable[[str], str] | None = None):
         self.target = Target(target)
@@ -40,13 +43,16 @@ class Program:
 
         Blocks, warps and lanes take turns in `order`: "forward", "reverse", or a seed.
         """
-        contents = iter(execute(self._code, self._plan(arrays, scalars), order)[0])
+        contents = iter(self._execute(self._plan(arrays, scalars), order))
         return [
             np.frombuffer(next(contents), a.dtype).reshape(a.shape).copy()
             if isinstance(a, np.ndarray)
             else a
             for a in arrays
         ]
+
+    def _execute(self, plan, order) -> list[bytes]:
+        return execute(self._code, plan, order)[0]
 
     def profile(self, arrays, scalars=None) -> Profile:
         """The bank conflicts and global access widths of a run."""
@@ -65,8 +71,27 @@ class Program:
         return plan
 
 
+class RealProgram(Program):
+    """Compiled and run by a real implementation of the back end, which picks the threads' order."""
+
+    orders = (None,)
+
+    def __init__(self, mod, target):
+        self.target = Target(target)
+        runtime = REAL_BACK_ENDS[self.target.kind.name]
+        self.func = lowering.entry(mod)
+        self.host, self.kernels = lowering.lower(mod, self.target)
+        self.source = lowering.generate(self.kernels, self.target) if self.kernels else ""
+        self._compiled = runtime(self.source)
+
+    def _execute(self, plan, order) -> list[bytes]:
+        return self._compiled.run(plan)
+
+
 def build(mod, target, edit: Callable[[str], str] | None = None) -> Program:
     """Lower a scheduled IRModule or PrimFunc. `edit` may change the source that TVM generates."""
+    if Target(target).kind.name in REAL_BACK_ENDS:
+        return RealProgram(mod, target)
     return Program(mod, target, edit)
 
 

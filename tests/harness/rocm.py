@@ -5,6 +5,7 @@ shim, and TVM's CUDA printer writes them out.
 """
 
 import itertools
+import math
 from dataclasses import replace
 
 import tvm
@@ -49,6 +50,13 @@ def _rewrite(call):
     return call
 
 
+def _exact(constant):
+    """The printer would cut a double to 15 places, and LLVM keeps it whole."""
+    if constant.ty.dtype != "float64" or not math.isfinite(constant.value):
+        return constant
+    return _whole_call(constant, f"SIM_CONSTANT({constant.value.hex()}) SIM_NOTHING")
+
+
 def _printable(func):
     for name in map(op_name, nodes(func.body, tvm.ir.Call)):
         if name.startswith(CUDA_ONLY):
@@ -57,7 +65,7 @@ def _printable(func):
     # LLVM would not, so each load gets a number.
     numbers = itertools.count()
     loads = (tvm.ir.TensorLoad, lambda load: _whole_call(load, "SIM_LOAD", next(numbers), load))
-    return tvm_ffi.structural_map(func, [loads, (tvm.ir.Call, _rewrite)])
+    return tvm_ffi.structural_map(func, [loads, (tvm.ir.Call, _rewrite), (tirx.FloatImm, _exact)])
 
 
 def generate(kernels, target) -> str:

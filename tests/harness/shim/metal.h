@@ -70,6 +70,7 @@ SIM_INFIX(bool, >) SIM_INFIX(bool, >=) SIM_INFIX(bool, &&) SIM_INFIX(bool, ||)
 SIM_UNARY_MATH(SIM_METAL_UNARY)
 SIM_BINARY_MATH(SIM_METAL_BINARY)
 SIM_METAL_UNARY(rsqrt)
+inline float ldexp(float x, int n) { return __builtin_ldexpf(x, n); }
 
 #define as_type sim::bit_cast
 template <class T> T fma(T a, T b, T c) { return fmaf(a, b, c); }

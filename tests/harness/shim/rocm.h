@@ -3,6 +3,8 @@
 #include "cuda.h"
 
 #define SIM_LOAD(number, ...) (__VA_ARGS__)
+#define SIM_CONSTANT(number) (number)
+#define SIM_NOTHING()
 
 #define SIM_LLVM_MATH(name)                                    \
   template <class T, class... Rest>                            \
@@ -13,6 +15,14 @@
 SIM_UNARY_MATH(SIM_LLVM_MATH)
 SIM_BINARY_MATH(SIM_LLVM_MATH)
 SIM_LLVM_MATH(fma)
+#define SIM_OCML(name)                                                     \
+  template <class... T> float __ocml_##name##_f32(T... x) { return name##f(x...); } \
+  template <class... T> double __ocml_##name##_f64(T... x) { return name(x...); }
+SIM_UNARY_MATH(SIM_OCML)
+SIM_BINARY_MATH(SIM_OCML)
+SIM_OCML(ldexp)
+template <class T> T llvm_ctlz(T x, bool) { return x ? __builtin_clzll(x) - (64 - 8 * sizeof x) : 8 * sizeof x; }
+#define llvm_amdgcn_s_waitcnt(counts)
 #define llvm_fmuladd llvm_fma
 #define llvm_roundeven llvm_nearbyint
 #define llvm_ctpop popcount

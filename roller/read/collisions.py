@@ -1,0 +1,103 @@
+"""Looks for two iterations of a loop that write one element, by trying many of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from roller.model.index import Axis, Index, Symbol, Term, Variable
+from roller.model.value import Buffer, Value
+from roller.read.nest import Write
+
+_MAX_POINTS = 2**16  # that are tried for one store
+_SYMBOL_VALUES = (5, 24)
+
+
+def collide(writes: Sequence[Write], axis: Axis) -> bool:
+    """Whether two values of an axis are seen to write one element.
+
+    A condition on data counts as met. Positions that data gives count as different, unless they
+    are read from the same place.
+    """
+    groups: dict[tuple[Buffer, object], list[tuple[Write, list[Index]]]] = defaultdict(list)
+    for write in writes:
+        coordinates = list(_coordinates(write.store.indices))
+        scattered = any(index.reads_data for index in write.store.indices)
+        groups[write.store.buffer, scattered and write.store.indices].append((write, coordinates))
+    return any(
+        _overlap([_places(write, coordinates, axis, size) for write, coordinates in group])
+        for group in groups.values()
+        for size in _SYMBOL_VALUES
+    )
+
+
+def _coordinates(indices: Iterable[Index]) -> Iterator[Index]:
+    """Indices without data whose values settle those of the given ones."""
+    for index in indices:
+        yield Index({a: c for a, c in index.terms.items() if not a.reads_data}, index.const)
+        for atom in index.terms:
+            if isinstance(atom, Term) and atom.reads_data:
+                yield from _coordinates(_indices_in(atom.args))
+
+
+def _indices_in(parts: Iterable[Index | Value]) -> Iterator[Index]:
+    for part in parts:
+        yield from [part] if isinstance(part, Index) else _indices_in(part.args)
+
+
+def _places(write: Write, coordinates: list[Index], axis: Axis, size: int) -> Any:
+    """A column for each point that is tried: its coordinates, then the axis."""
+    parts: list[Index | Value] = [*coordinates, *write.conditions, *(a.extent for a in write.loops)]
+    free = frozenset[Variable]().union(*(part.free for part in parts))
+    env: dict[Any, Any] = {s: min(size, s.hi) for s in free if isinstance(s, Symbol)}
+    loops = [loop for loop in write.loops if loop is axis or loop in free]
+    extents = [max(int(a.extent.evaluate(env)), 0) if a.extent.is_size else 1 for a in loops]
+    periods = {abs(a.const) for i in coordinates for term in i.walk() for a in _indices(term)}
+    periods.update(abs(c) for index in coordinates for c in index.terms.values())
+    grids = np.meshgrid(*_samples(extents, periods), indexing="ij")
+    env.update((loop, grid.ravel()) for loop, grid in zip(loops, grids, strict=True))
+    runs = np.ones(len(env[axis]), bool)
+    for condition in write.conditions:
+        runs &= _may_be(condition, True, env)
+    columns = np.broadcast_arrays(*(index.evaluate(env) for index in coordinates), env[axis])
+    return np.array(columns)[:, runs]
+
+
+def _indices(term: Term) -> list[Index]:
+    return [arg for arg in term.args if isinstance(arg, Index)]
+
+
+def _samples(extents: list[int], periods: set[int]) -> Iterator[Any]:
+    """Every point of small loops. Of large ones, runs at their ends and around each period."""
+    counts = list(extents)
+    while math.prod(counts) > _MAX_POINTS:
+        counts[counts.index(max(counts))] //= 2
+    for n, count in zip(extents, counts, strict=True):
+        starts = [0, n, *(period for period in periods if period < n)]
+        reach = n if count == n else max(count // (2 * len(starts)), 1)
+        runs = [np.arange(max(start - reach, 0), min(start + reach, n)) for start in starts]
+        yield np.unique(np.concatenate(runs))[:count]
+
+
+def _may_be(condition: Value, wanted: bool, env: Mapping[Any, Any]) -> Any:
+    """Where a condition can come out as wanted, for some data."""
+    if condition.op == "const":
+        return bool(condition.data) == wanted
+    if condition.op == "test" and not condition.args[0].reads_data:
+        return (condition.args[0].evaluate(env) >= 0) == wanted
+    if condition.op == "Not":
+        return _may_be(condition.args[0], not wanted, env)
+    if condition.op in ("And", "Or"):
+        left, right = (_may_be(arg, wanted, env) for arg in condition.args)
+        return left & right if (condition.op == "And") == wanted else left | right
+    return True
+
+
+def _overlap(tables: list[Any]) -> bool:
+    """Whether two columns differ in their last row alone."""
+    points = np.concatenate(tables, axis=1)
+    ordered = points[:, np.lexsort(points[::-1])]
+    steps = ordered[:, 1:] != ordered[:, :-1]
+    return bool(np.any(steps[-1] & ~steps[:-1].any(axis=0)))

@@ -1,0 +1,23 @@
+"""NVIDIA's own compiler, which needs no GPU."""
+
+import importlib.metadata
+
+from cuda.bindings import nvrtc
+
+from .errors import CompileError
+
+
+def log(source: str, arch: str) -> str:
+    """What ptxas says of each kernel."""
+    headers = importlib.metadata.distribution("nvidia-cuda-runtime").locate_file(
+        "nvidia/cu13/include"
+    )
+    options = [f"-arch={arch}", f"-I{headers}", f"-I{headers}/cccl", "--ptxas-options=-v", "-w"]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"all.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    text = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, text)
+    nvrtc.nvrtcDestroyProgram(program)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(text.decode())
+    return text.decode()
