@@ -25,6 +25,8 @@ DTYPES = (
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(GPU)}
 _MAY_BE_ZERO = {"reserved_smem_bytes"}
 _LARGEST = 2**32
+# Sizes of device memory are the only figures that need more than 32 bits.
+_MEMORY_SIZES, _LARGEST_MEMORY = {"max_binding_bytes", "memory_bytes"}, 2**48
 
 
 def read_data(name: str) -> dict[str, Any]:
@@ -92,8 +94,9 @@ def _flag(key: str, value: object) -> bool:
 
 def _count(key: str, value: object) -> int:
     least = 0 if key in _MAY_BE_ZERO else 1
-    if type(value) is not int or not least <= value <= _LARGEST:
-        raise _wrong(key, value, f"a whole number from {least} to {_LARGEST:,}")
+    most = _LARGEST_MEMORY if key in _MEMORY_SIZES else _LARGEST
+    if type(value) is not int or not least <= value <= most:
+        raise _wrong(key, value, f"a whole number from {least} to {most:,}")
     return value
 
 

@@ -1,6 +1,5 @@
 """Finds the GPU that a TVM tag or Target describes."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -9,17 +8,24 @@ from typing import Any
 from tvm.target import Target, list_tags
 
 from roller.errors import RollerError
-from roller.hardware.catalog import architectures, builtin, plain_arch, unknown_gpu
+from roller.hardware.catalog import builtin, for_arch
 from roller.hardware.gpu import GPU, KINDS
-from roller.hardware.to_target import VULKAN_FEATURES, gpu_of_model
+from roller.hardware.spelling import plain_arch
+from roller.hardware.suggestions import unknown_gpu
+from roller.hardware.to_target import VULKAN_FEATURES, gpu_of_model, stated_threads
 
 _THREAD_ATTRS = ("max_num_threads", "max_threads_per_block")
+_VULKAN_LIMITS = {
+    "max_per_stage_descriptor_storage_buffer": "max_buffers",
+    "max_storage_buffer_range": "max_binding_bytes",
+    "max_uniform_buffer_range": "max_param_bytes",
+}
 # What goes when code cannot count on whole warps of a known width.
 _NO_WARP = {"has_shuffle": False, "instructions": ()}
 
 
 def gpu_of_tag(tag: str) -> GPU:
-    """The GPU for one of TVM's tags, such as "nvidia/nvidia-a30"."""
+    """The GPU for one of TVM's tags, such as "qcom/adreno-opencl"."""
     target = (list_tags() or {}).get(tag.strip().lower())
     if target is None:
         raise unknown_gpu(tag)
@@ -53,6 +59,7 @@ def gpu_of_target(target: Any) -> GPU:
     if vars(base).get("target") is target:
         return base
     stated = _threads(base, attrs) | _smem(base, attrs) | _warp(base, attrs) | _types(base, attrs)
+    stated |= {key: _limit(attrs, attr, 1) for attr, key in _VULKAN_LIMITS.items() if attr in attrs}
     changes = {key: value for key, value in stated.items() if value != getattr(base, key)}
     sources = {**base.sources, **dict.fromkeys(changes, "The TVM Target")}
     name = f"{base.name}-custom" if changes else base.name
@@ -67,20 +74,7 @@ def _base(kind: str, attrs: Mapping[str, Any]) -> GPU:
     named = gpu_of_model(str(attrs.get("model", "")))
     if named and named.kind == kind and (not arch or plain_arch(named.arch) == arch):
         return named
-    if not arch:
-        return builtin(kind)
-    if arch in architectures(kind):
-        return builtin(arch)
-    return replace(builtin(_forebear(kind, arch)), name=arch, arch=arch)
-
-
-def _forebear(kind: str, arch: str) -> str:
-    """A known architecture whose features an unknown one can be trusted to have."""
-    if kind == "rocm":
-        return "gfx900"
-    number = int(re.sub(r"\D", "", arch) or 0)
-    older = [int(name[3:]) for name in architectures(kind) if int(name[3:]) <= number]
-    return f"sm_{max(older, default=20)}"
+    return for_arch(kind, arch) if arch else builtin(kind)
 
 
 def _limit(attrs: Mapping[str, Any], key: str, default: int) -> int:
@@ -97,7 +91,7 @@ def _threads(base: GPU, attrs: Mapping[str, Any]) -> dict[str, Any]:
     threads = min(stated, default=default)
     if _hardware_is_known(base):
         threads = min(threads, base.max_threads)
-    if threads == base.max_threads:
+    if threads in (base.max_threads, stated_threads(base)):
         return {}
     x, y, z = threads, threads, min(threads, base.max_block_dims[2])
     dims = [_limit(attrs, f"max_block_size_{a}", n) for a, n in (("x", x), ("y", y), ("z", z))]

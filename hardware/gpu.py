@@ -65,6 +65,13 @@ class GPU:
     max_registers: int  # per thread
     block_registers: int
 
+    # What one kernel may use.
+    max_buffers: int  # storage buffers; on Metal, scalars take one of them
+    max_binding_bytes: int  # one bound buffer
+    max_param_bytes: int
+    max_local_bytes: int  # per thread
+    memory_bytes: int
+
     # What the blocks on one SM share, and the units in which it is handed out.
     sm_count: int
     sm_threads: int

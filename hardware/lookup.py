@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 from roller.errors import RollerError
-from roller.hardware.catalog import find_builtin, unknown_gpu
+from roller.hardware.catalog import find_builtin
 from roller.hardware.gpu import GPU
 from roller.hardware.profile_file import read_profile
+from roller.hardware.suggestions import unknown_gpu
 
 if TYPE_CHECKING:
     from tvm.target import Target
@@ -18,9 +19,13 @@ GPULike: TypeAlias = Union[GPU, str, os.PathLike[str], "Target"]
 
 
 def get_gpu(spec: GPULike) -> GPU:
-    """The profile for a GPU's name, a TVM tag or Target, or the path of a TOML file."""
+    """The profile for a GPU's name, a TVM tag or Target, a TOML file's path, or "auto"."""
     if isinstance(spec, GPU):
         return spec
+    if isinstance(spec, str) and spec.strip().lower() == "auto":
+        from roller.hardware.local import local_gpu
+
+        return local_gpu()
     if isinstance(spec, str) and not spec.lower().endswith(".toml"):
         return _named(spec)
     if isinstance(spec, str | os.PathLike):

@@ -5,23 +5,25 @@ from functools import lru_cache
 from pathlib import Path
 
 from roller.errors import RollerError
-from roller.hardware.catalog import (
-    architectures,
-    canonical_name,
-    figures_of,
-    plain_arch,
-    unknown_gpu,
-)
+from roller.hardware.catalog import architectures, figures_of, find_entry, nearest_arch
 from roller.hardware.figures import Figures, build, extend
-from roller.hardware.gpu import GPU
+from roller.hardware.gpu import GPU, KINDS
+from roller.hardware.spelling import plain_arch
+from roller.hardware.suggestions import unknown_gpu
 
 FORMAT_VERSION = 1
 
+# Version 1 began without these, so a file need not state them.
+_OPTIONAL = (
+    *("max_buffers", "max_binding_bytes", "max_param_bytes"),
+    *("max_local_bytes", "memory_bytes"),
+)
 # The one back end that generates each family of matrix instructions. The others are CUDA's.
 _KIND_OF_FAMILY = {"mfma": "rocm", "rdna_wmma": "rocm", "simdgroup": "metal"}
-# Data sheets and deviceQuery give these two in MHz and MB.
+# Data sheets and deviceQuery give these in MHz, MB and GB.
 _FASTEST_CLOCK_GHZ = 20
 _SMALLEST_L2_BYTES = 4096
+_SMALLEST_MEMORY_BYTES = 2**20
 
 
 def read_profile(path: Path) -> GPU:
@@ -44,11 +46,25 @@ def _parse(text: str, path: Path) -> GPU:
     table = tomllib.loads(text)
     _check_version(table.pop("version", FORMAT_VERSION))
     base = _base(table.pop("extends", None))
-    gpu = build(extend(base, {"name": path.stem, **table}, origin=path.name))
+    own = {"name": path.stem, **table}
+    gpu = build(extend(_with_defaults(base, extend(base, own, path.name)), own, path.name))
     _check_units(gpu)
     _check_arch(gpu, inherited=base.get("arch", gpu.arch))
     _check_kind(gpu)
     return gpu
+
+
+def _with_defaults(base: Figures, stated: Figures) -> Figures:
+    """`base`, with the optional figures of the file's architecture or kind if it has another's."""
+    kind = stated.get("kind")
+    if base and kind == base["kind"]:
+        return base
+    # Without a valid kind any will do, because the GPU is about to be refused for it.
+    arch = nearest_arch(kind if kind in KINDS else "opencl", plain_arch(stated.get("arch", "")))
+    typical = figures_of(arch)
+    sources = {key: typical["sources"][key] for key in _OPTIONAL}
+    defaults = {key: typical[key] for key in _OPTIONAL}
+    return {**base, **defaults, "sources": base.get("sources", {}) | sources}
 
 
 def _check_units(gpu: GPU) -> None:
@@ -56,12 +72,15 @@ def _check_units(gpu: GPU) -> None:
         raise RollerError(f"clock_ghz is {gpu.clock_ghz:g}. Give it in GHz, not MHz.")
     if gpu.l2_bytes < _SMALLEST_L2_BYTES:
         raise RollerError(f"l2_bytes is {gpu.l2_bytes}. Give it in bytes, not KB or MB.")
+    for key in ("memory_bytes", "max_binding_bytes"):
+        if (size := getattr(gpu, key)) < _SMALLEST_MEMORY_BYTES:
+            raise RollerError(f"{key} is {size}. Give it in bytes, not MB or GB.")
 
 
 def _check_arch(gpu: GPU, inherited: str) -> None:
     """Under another architecture's limits and instructions, kernels would not build or launch."""
     arch = plain_arch(gpu.arch)
-    if arch != inherited and arch in architectures(gpu.kind):
+    if arch != plain_arch(inherited) and arch in architectures(gpu.kind):
         raise RollerError(
             f"arch is {gpu.arch}, but the profile inherits the limits and instructions of "
             f'{inherited}. Write extends = "{arch}" instead.'
@@ -92,7 +111,7 @@ def _base(extends: object) -> Figures:
         return {}
     if not isinstance(extends, str):
         raise RollerError(f'extends is {extends!r}. Make it a built-in name, such as "h100".')
-    name = canonical_name(extends)
-    if name is None:
+    entry = find_entry(extends)
+    if entry is None:
         raise RollerError(f"extends must name a built-in profile. {unknown_gpu(extends)}")
-    return figures_of(name)
+    return figures_of(*entry)

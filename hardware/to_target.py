@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm.target import Target
 
-from roller.hardware.catalog import find_builtin
+from roller.hardware.catalog import find_builtin, find_entry, memory_sizes
 from roller.hardware.gpu import GPU
 
 # The Vulkan capabilities that buffers and arithmetic of each optional type need.
@@ -32,7 +32,7 @@ def make_target(gpu: GPU) -> Any:
     config = {
         "kind": gpu.kind,
         "model": _register(gpu),
-        "max_num_threads": gpu.max_threads,
+        "max_num_threads": stated_threads(gpu),
         # dlight fills this much with static arrays, so the opt-in limit would break its kernels.
         "max_shared_memory_per_block": gpu.static_smem_bytes,
         # TVM drops the barriers within a warp, which is safe only if its width is guaranteed.
@@ -42,6 +42,11 @@ def make_target(gpu: GPU) -> Any:
     # Without a ROCm driver, TVM's native code warns that it cannot find the driver's version.
     with _native_stderr_muted() if gpu.kind == "rocm" else nullcontext():
         return Target(config)
+
+
+def stated_threads(gpu: GPU) -> int:
+    """The Target's thread limit. dlight binds that many to x, which WebGPU limits separately."""
+    return min(gpu.max_threads, gpu.max_block_dims[0]) if gpu.kind == "webgpu" else gpu.max_threads
 
 
 def gpu_of_model(model: str) -> GPU | None:
@@ -74,6 +79,10 @@ def _back_end_attrs(gpu: GPU) -> dict[str, object]:
 
 def _register(gpu: GPU) -> str:
     """A model name that stands for this GPU alone, though a user's profiles may share a name."""
+    if entry := find_entry(gpu.name):
+        for size in memory_sizes(entry.name)[1:]:
+            if gpu == find_builtin(model := f"{gpu.name}-{size}gb"):
+                return model
     models = (f"{gpu.name}.{n}" if n else gpu.name for n in count())
     return next(m for m in models if (gpu_of_model(m) or _GPUS_BY_MODEL.setdefault(m, gpu)) == gpu)
 

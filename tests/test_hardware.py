@@ -20,6 +20,20 @@ from roller.hardware.figures import DTYPES
 
 DOC = (Path(__file__).parents[1] / "docs" / "gpus.md").read_text("utf-8")
 BACK_ENDS_WITH_SOURCE = ["t4", "a100", "l4", "apple-m2", "opencl", "webgpu"]
+KERNEL_LIMITS = [
+    *("max_buffers", "max_binding_bytes", "max_param_bytes", "max_local_bytes", "memory_bytes")
+]
+# What a file without `extends` has had to state since version 1 of the format began.
+FIRST_FIGURES = [
+    *("kind", "arch", "warp_size", "max_threads", "max_block_dims", "max_grid_dims"),
+    *("static_smem_bytes", "max_smem_bytes", "max_registers", "block_registers", "sm_count"),
+    *("sm_threads", "sm_blocks", "sm_registers", "sm_smem_bytes", "reserved_smem_bytes"),
+    *("smem_granularity_bytes", "register_granularity", "register_partitions", "clock_ghz"),
+    *("dram_gbps", "l2_gbps", "l2_bytes", "transaction_bytes", "smem_banks"),
+    *("smem_bytes_per_clock", "dram_latency_cycles", "l2_latency_cycles", "launch_us"),
+    *("fp16_flops_per_clock", "fp32_flops_per_clock", "fp64_flops_per_clock", "has_shuffle"),
+    *("has_async_copy", "has_ldmatrix", "max_vector_lanes", "dtypes"),
+]
 
 
 def run_python(code):
@@ -185,10 +199,9 @@ class TestFigures:
         assert {gpu: 1}[pickle.loads(pickle.dumps(replace(gpu)))] == 1
         assert replace(gpu, sm_count=1) != gpu
 
-    def test_the_manual_lists_every_gpu_with_its_limits(self):
-        for gpu in map(get_gpu, gpu_names()):
-            row = f"| `{gpu.name}` | {gpu.arch} | {gpu.sm_count} | {gpu.max_smem_bytes:,} |"
-            assert row in DOC
+    def test_the_manual_explains_every_figure(self):
+        figures = {f.name for f in fields(GPU)} - {"name", "sources"}
+        assert [figure for figure in figures if f"`{figure}`" not in DOC] == []
 
 
 class TestNames:
@@ -233,11 +246,11 @@ class TestNames:
         ("spelling", "hint"),
         [
             ("h10", "Did you mean h100"),
-            ("NVIDIA GeForce RTX 4070 Ti", "Did you mean .*rtx-4090"),
+            ("NVIDIA GeForce RTX 4075", "Did you mean rtx-4070"),
             ("nvidia/nvidia-h1000", "Did you mean h100"),
-            ("NVIDIA A10G", "Did you mean a10 .*its architecture"),
+            ("NVIDIA A10M", "Did you mean a10 .*its architecture"),
             ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "its architecture"),
-            ("", "Known: v100"),
+            ("", "`roller gpus` lists"),
             ("ampere-and-later", "TOML profile"),
         ],
     )
@@ -395,7 +408,7 @@ class TestTargets:
 class TestUserProfiles:
     def test_the_manuals_example(self, profile):
         gpu = get_gpu(profile(re.search(r"```toml\n(.*?)```", DOC, re.S)[1]))
-        assert (gpu.name, gpu.sm_count, gpu.max_smem_bytes) == ("rtx-4070-ti", 60, 101_376)
+        assert (gpu.name, gpu.sm_count, gpu.max_smem_bytes) == ("my-4090", 120, 101_376)
         assert gpu.sources["sm_count"] == "deviceQuery"
         assert gpu.sources["dram_gbps"] == "mine.toml"
 
@@ -410,6 +423,45 @@ class TestUserProfiles:
         gpus = first, second, get_gpu("a10")
         assert [get_gpu(g.target.with_host("llvm")).sm_count for g in gpus] == [1, 2, 72]
         assert get_gpu(Target({"kind": "cuda", "arch": "sm_86", "model": "a10"})) == gpus[2]
+
+    @pytest.mark.parametrize(
+        ("like", "arch", "limits_of"),
+        [
+            ("rtx-4090", "sm_89", "sm_89"),
+            ("h100", "sm_90a", "sm_90"),
+            ("rtx-5090", "sm_130", "sm_121"),
+            ("rx-7900-xtx", "gfx1100", "gfx1100"),
+            ("mi300x", "gfx90c", "gfx900"),
+            ("apple-m2", "apple9", "metal"),
+            ("adreno-740", "adreno8", "opencl"),
+            ("webgpu", "generic", "webgpu"),
+            ("vulkan", "mine", "vulkan"),
+        ],
+    )
+    def test_a_file_without_the_kernel_limits_takes_its_architectures(
+        self, profile, like, arch, limits_of
+    ):
+        figures = get_gpu(like).to_dict() | {"arch": arch}
+        text = "\n".join(f"{key} = {json.dumps(figures[key])}" for key in FIRST_FIGURES)
+        gpu, typical = get_gpu(profile(f"version = 1\n{text}")), get_gpu(limits_of)
+        for key in KERNEL_LIMITS:
+            assert getattr(gpu, key) == getattr(typical, key)
+            assert gpu.sources[key] == typical.sources[key]
+        assert {key: gpu.to_dict()[key] for key in FIRST_FIGURES} == {
+            key: figures[key] for key in FIRST_FIGURES
+        }
+
+    def test_a_file_that_changes_the_kind_takes_that_kinds_kernel_limits(self, profile):
+        gpu = get_gpu(profile('extends = "opencl"\nkind = "vulkan"\nmax_buffers = 16'))
+        assert (gpu.max_buffers, gpu.max_binding_bytes) == (16, 2**27)
+
+    def test_a_file_may_name_an_architecture_that_only_products_have(self, profile):
+        assert get_gpu(profile('extends = "apple-m2"\narch = "apple9"')).arch == "apple9"
+
+    def test_memory_is_stated_or_inherited(self, profile):
+        assert get_gpu(profile('extends = "Tesla V100-SXM2-32GB"')).memory_bytes == 32 * 2**30
+        gpu = get_gpu(profile(f'extends = "rtx-4090"\nmemory_bytes = {48 * 2**30}'))
+        assert gpu.max_binding_bytes >= gpu.memory_bytes == 48 * 2**30
 
     def test_instruction_rates_merge(self, profile):
         rates = '"mma.m16n8k8.f32.f16" = 512\n"mma.m8n8k16.s32.s8" = 0'
@@ -431,6 +483,10 @@ class TestUserProfiles:
             ("sm_count = 0", "sm_count is 0"),
             ("clock_ghz = nan", "clock_ghz is nan"),
             ("clock_ghz = 1980", "in GHz, not MHz"),
+            ("memory_bytes = 80", "in bytes, not MB or GB"),
+            ("memory_bytes = 80e9", "memory_bytes is 80000000000.0. Make it a whole number"),
+            ("max_buffers = 0", "max_buffers is 0"),
+            ("max_local_bytes = 8589934592", "from 1 to 4,294,967,296"),
             ("l2_bytes = 50", "in bytes, not KB or MB"),
             ('arch = "sm_75"', 'of sm_90. Write extends = "sm_75"'),
             ('kind = "vulkan"', "kind is vulkan, but mma.* is only for cuda"),
