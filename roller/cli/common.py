@@ -27,7 +27,10 @@ _POSITIVE = r"[1-9][0-9]{0,17}"  # a size that fits an int64
 
 TILING_HEADERS = ("family", "block", "rstep", "threads", "stages", "split")
 
-GPU_HELP = "A name from `roller gpus`, a TVM tag, or a TOML profile."
+GPU_HELP = (
+    "A name from `roller gpus` or as a driver prints it, auto for the local card, a TVM tag, "
+    "or a TOML profile."
+)
 
 Source: TypeAlias = Annotated[
     str,
