@@ -11,7 +11,7 @@ import tvm
 from roller import arguments
 from roller.config import Config
 from roller.errors import RollerError, unknown
-from roller.hardware import GPU, GPULike, get_gpu
+from roller.hardware import GPU, GPULike, find_fleet, get_gpu
 from roller.node import PrimFuncNode
 from roller.read import bounds
 from roller.read.ir import nodes
@@ -63,12 +63,13 @@ def check(
 
 
 def devices(gpus: GPULike | Iterable[GPULike | Device]) -> list[Device]:
-    """Each GPU or Trainium named, once."""
+    """Each GPU or Trainium named, once. A fleet's name stands for its cards."""
     is_one = isinstance(gpus, str | os.PathLike | Mapping) or not isinstance(gpus, Iterable)
     specs: Iterable[Any] = [gpus] if is_one else gpus  # type: ignore[assignment]
     found = dict.fromkeys(
         spec if isinstance(spec, Trainium) else trainium.find(spec) or get_gpu(spec)
-        for spec in specs
+        for named in specs
+        for spec in find_fleet(named) or [named]
     )
     if not found:
         raise RollerError('No GPU to check against. Name at least one, as in ["t4", "h100"].')
