@@ -79,15 +79,37 @@ def test_help_and_gpus_load_no_tvm(line):
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=root)
     modules = {entry.split("|")[-1].strip() for entry in done.stderr.splitlines()}
     assert "roller.cli" in modules
-    assert not modules & {"tvm", "tvm_ffi", "networkx"}
+    assert not modules & {"tvm", "tvm_ffi", "networkx", "numpy"}
 
 
 def test_gpus_lists_every_profile():
     text = run("gpus").stdout
     assert [line.split()[0] for line in text.splitlines()[3:]] == gpu_names()
-    assert re.search(r"(?m)^t4 +cuda +sm_75 +40 +1,024 +65,536 +320 +fp16 int8", text)
+    assert re.search(r"(?m)^t4 +cuda +sm_75 +40 +1,024 +65,536 +16 +320 +fp16 int8", text)
     assert_fits_100_columns(text)
     assert [gpu["name"] for gpu in run_json("gpus")["gpus"]] == gpu_names()
+
+
+@pytest.mark.parametrize(
+    "query, names",
+    [
+        ("4060", "rtx-4060 rtx-4060-laptop rtx-4060-ti"),
+        ("GeForce-4080", "rtx-4080 rtx-4080-laptop rtx-4080-super"),
+        ("browsers", "webgpu webgpu-tvm"),
+        ("a100 --list", "a100 a100-40gb a100-pcie rtx-a1000 rtx-a1000-laptop"),
+        ("sm_72 --list", "jetson-agx-xavier jetson-xavier-nx"),
+    ],
+)
+def test_gpus_filters_by_a_word(query, names):
+    text = run(f"gpus {query}").stdout
+    assert [line.split()[0] for line in text.splitlines()[3:]] == names.split()
+    assert [gpu["name"] for gpu in run_json(f"gpus {query}")["gpus"]] == names.split()
+
+
+def test_gpus_says_what_a_fleet_stands_for():
+    assert "apple-mac" in run("gpus").stderr
+    assert "stands for apple-m1." in run("gpus apple-mac").stderr
+    assert run_json("gpus apple-mac")["fleet"] == ["apple-m1"]
 
 
 def test_one_gpu_with_its_sources():
@@ -259,6 +281,7 @@ def test_an_edited_summary_is_not_silently_ignored():
     "line, message",
     [
         ("gpus h1000", "Did you mean h100"),
+        ("gpus voodoo --list", "No GPU matches 'voodoo'"),
         ("gpus notes.toml", "notes.toml"),
         (f"emit {MATMUL}", "--gpu"),
         (f"emit {MATMUL} --gpu t4 --tpo 3", "--top"),
