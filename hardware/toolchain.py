@@ -1,7 +1,7 @@
 """Where TVM's compiler or runtime allows a kernel less than the hardware does."""
 
 import functools
-from dataclasses import replace
+from dataclasses import fields
 
 from roller.errors import RollerError
 from roller.hardware.catalog import plain_arch
@@ -24,20 +24,25 @@ _AMDGPU_PROCESSORS = {
 }
 
 
+class _Built(GPU):
+    """Its limits are those of a build already, even if they have been raised since."""
+
+
 @functools.lru_cache(maxsize=128)
 def as_built(gpu: GPU) -> GPU:
     """The GPU, with the limits that a one-dimensional block has wherever TVM builds it."""
+    if isinstance(gpu, _Built):
+        return gpu
     threads, registers = min(gpu.max_threads, gpu.max_block_dims[0]), gpu.max_registers
     if gpu.kind == "rocm":
         threads = min(threads, ROCM_THREADS_AWAY)
         registers = min(registers, gpu.block_registers // _ROCM_THREADS_BESIDE)
     elif gpu.kind == "webgpu":
         threads = min(threads, WEBGPU_THREADS_IN_X)
-    if (threads, registers) == (gpu.max_threads, gpu.max_registers):
-        return gpu
-    return replace(
-        gpu, max_threads=threads, max_registers=registers, warp_size=min(gpu.warp_size, threads)
-    )
+    figures = {field.name: getattr(gpu, field.name) for field in fields(gpu)}
+    figures.update(max_threads=threads, max_registers=registers)
+    figures.update(warp_size=min(gpu.warp_size, threads))
+    return _Built(**figures)
 
 
 def require_compiler(gpu: GPU) -> None:

@@ -1,5 +1,6 @@
 """What matrix products on CUDA cores and on tensor cores share: operands staged in tiles."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,6 +24,7 @@ from roller.policies.latency import Estimate
 MAX_SPLIT = 128
 MAX_RASTER = 8
 ADDRESS_REGISTERS, GATHER_REGISTERS = 0.5, 2  # for a copy at a fixed distance, and for any other
+STRADDLE_REGISTERS = 2  # for each weight: its shift and its word are known only at run time
 FINISH_THREADS, FINISH_VECTOR = 128, 4  # of the launch that adds up a split's parts
 
 
@@ -39,6 +41,7 @@ class Operand(NamedTuple):
     unique_bytes: int
     operations: int  # to compute one element, as in dequantisation
     divisions: int  # in the address of one vector
+    straddles: bool  # whether a vector of packed weights may lie across two words
 
 
 class TiledPolicy(Policy):
@@ -88,6 +91,7 @@ class TiledPolicy(Policy):
             unique_bytes=memory.traffic_bytes(streams),
             operations=0 if plain else sum(v.op != "load" and bool(v.args) for v in nodes([value])),
             divisions=sum(axis.extent != 1 for axis in depth[1:]) + len(main.guarded),
+            straddles=math.gcd(main.grain(axes), vector) < min(main.grain(axes), vector),
         )
 
     @abstractmethod
@@ -121,6 +125,7 @@ class TiledPolicy(Policy):
             data = np.ceil(vector * operand.bytes_per_element / 4)
             if operand.bytes_per_element < 1:  # packed weights are unpacked as they wait
                 data = data + vector * dtypes.itemsize(operand.dtype) / 4
+            data = data + STRADDLE_REGISTERS * vector * operand.straddles
             waiting = data * ((k.stages == 1) | (not operand.is_async))
             address = GATHER_REGISTERS if operand.divisions else ADDRESS_REGISTERS
             total = total + count * (waiting + address)

@@ -1,5 +1,6 @@
 """Ranked configs for a function on a GPU."""
 
+import logging
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -14,12 +15,15 @@ from roller.config import Backend, Config, Plan
 from roller.errors import DoesNotFitError, RollerError
 from roller.footprint import Footprint
 from roller.hardware import GPU, GPULike, as_built, get_gpu
+from roller.idle import Idle, idle_kernel, may_idle
 from roller.model.function import Sizes
 from roller.model.index import Index
 from roller.node import PrimFuncNode, Tile, as_node, work
 from roller.policies import Policy, policies_for, policy_of
 from roller.policies.ranking import Request, Scored, best_plans, plainest, score
 from roller.records import RecordsLike, measured_first
+
+logger = logging.getLogger("roller")
 
 MAX_TOPK = 10_000
 # The search counts bits and instructions in int64.
@@ -43,12 +47,36 @@ def emit_configs(
     `opt_shapes` gives the typical value of each symbol; a config is right at every value.
     `block`, `rstep` and `stages` pin those choices, and the rest are chosen to suit them.
     With `records`, a file that `tune` wrote, the measured best comes first.
+    A warning is logged if even the best leaves the GPU nearly idle on large work.
     """
-    topk = checked_topk(topk)
-    profile = get_gpu(gpu)
-    node = as_node(func).on(backend := Backend.of(profile))
+    topk, profile, node = checked_topk(topk), get_gpu(gpu), as_node(func)
+    pins: dict[str, Any] = {"block": block, "rstep": rstep, "stages": stages}
+    configs = best_configs(node, profile, topk, opt_shapes, records=records, **pins)
+    if found := idle(node, configs[0], profile):
+        logger.warning("%s", found)
+    return configs
+
+
+def idle(node: PrimFuncNode, config: Config, gpu: GPU) -> Idle | None:
+    """The kernel of a config that leaves the GPU nearly idle on large work, if one does."""
+    return idle_kernel(policies(node, config), gpu) if any(map(may_idle, config.kernels)) else None
+
+
+def best_configs(
+    node: PrimFuncNode,
+    profile: GPU,
+    topk: int,
+    opt_shapes: Mapping[str, Any] | None = None,
+    *,
+    block: Tile | None = None,
+    rstep: Tile | None = None,
+    stages: int | None = None,
+    records: RecordsLike | None = None,
+) -> list[Config]:
+    """`emit_configs`, for callers that report an idle GPU in their own way."""
+    node = node.on(backend := Backend.of(profile))
     if records is not None:
-        emit = partial(emit_configs, node, profile, block=block, rstep=rstep, stages=stages)
+        emit = partial(best_configs, node, profile, block=block, rstep=rstep, stages=stages)
         return measured_first(records, lambda k: emit(min(k, MAX_TOPK), opt_shapes), topk)
     sizes = node.sizes(opt_shapes)
     main = node.main_kernel(sizes)
@@ -157,7 +185,7 @@ def _consistent(policy: Policy, plan: Plan) -> bool:
 
 
 class Launch(NamedTuple):
-    name: str
+    kernel: Kernel
     threads: int
     grid: tuple[int, int, int]  # at the typical value of each symbol
     footprint: Footprint
@@ -172,8 +200,7 @@ def launches(node: PrimFuncNode, config: Config) -> list[Launch]:
         for blocks, threads, staged in policy.launches(plan):
             grid = grid_at(blocks, policy.sizes, config.backend)
             footprint = plan.footprint if staged else Footprint()
-            name = policy.kernel.name
-            found.append(Launch(name, threads, grid, footprint, plan.registers, blocks))
+            found.append(Launch(policy.kernel, threads, grid, footprint, plan.registers, blocks))
     return found
 
 

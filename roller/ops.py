@@ -11,10 +11,12 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
+import tvm_ffi
 from tvm import te, tirx, topi
 
 from roller import dtypes
 from roller.errors import RollerError, unknown
+from roller.read.function import FINGERPRINT, read
 
 __all__ = [
     "conv2d",
@@ -196,7 +198,7 @@ def reduce(
     x = _Sizes().tensor(shape, dtype, _FLOATS if op == "mean" else _FLOATS + _INTEGERS)
     axes = sorted(_axes("axis", axis, x.ndim))
     if op in ("argmax", "argmin"):
-        return _function(x, _position(x, axes, largest=op == "argmax"))
+        return _from_the_worst(_function(x, getattr(topi, op)(x, axes)), largest=op == "argmax")
     if op not in ("sum", "mean"):
         return _function(x, getattr(topi, op)(x, axes))
     y = topi.sum(_cast(x, _wide(dtype)), axes)
@@ -206,33 +208,20 @@ def reduce(
     return _function(x, _cast(y, dtype) if dtypes.is_float(dtype) else y)
 
 
-def _position(x: te.Tensor, axes: Sequence[int], largest: bool) -> te.Tensor:
-    """The first position of the largest or least value. TOPI's is -1 if all are the worst."""
+def _from_the_worst(func: tirx.PrimFunc, largest: bool) -> tirx.PrimFunc:
+    """An argmax or argmin that starts worse than any element. TOPI's can stay at its start, -1.
 
-    def combine(kept: Any, new: Any) -> Any:
-        better = kept[1] > new[1] if largest else kept[1] < new[1]
-        first = tirx.any(better, tirx.all(kept[1] == new[1], kept[0] < new[0]))
-        return tirx.Select(first, kept[0], new[0]), tirx.Select(better, kept[1], new[1])
+    The two are tiled alike, so they share their configs and tuning records.
+    """
 
-    def identity(*_: Any) -> Any:
-        last, dtype = tirx.max_value("int32"), str(x.dtype)
-        if dtypes.is_float(dtype):
-            return last, tirx.const(-math.inf if largest else math.inf, dtype)
-        return last, (tirx.min_value if largest else tirx.max_value)(dtype)
+    def position(start: Any) -> Any:
+        return tirx.max_value(start.ty.dtype) if start.value == -1 else start
 
-    reduced = {dim: te.reduce_axis((0, x.shape[dim]), f"k{dim}") for dim in axes}
-    shape = [size for dim, size in enumerate(x.shape) if dim not in reduced]
+    def value(start: Any) -> Any:
+        return tirx.const(-math.inf if largest else math.inf, start.ty.dtype)
 
-    def best(*point: Any) -> Any:
-        rest, position = iter(point), tirx.const(0, "int64")
-        for dim, axis in reduced.items():
-            position = position * x.shape[dim] + axis.var
-        value = x[tuple(reduced[dim] if dim in reduced else next(rest) for dim in range(x.ndim))]
-        reducer = te.comm_reducer(combine, identity)
-        return reducer((position.astype("int32"), value), axis=list(reduced.values()))
-
-    found, _ = te.compute(shape, best, "best")
-    return te.compute(shape, lambda *point: found[point], "position")
+    body = tvm_ffi.structural_map(func.body, [(tirx.IntImm, position), (tirx.FloatImm, value)])
+    return func.with_body(body).with_attr(FINGERPRINT, read(func).fingerprint)
 
 
 def softmax(shape: Shape, *, axis: int = -1, dtype: str = "float32") -> tirx.PrimFunc:

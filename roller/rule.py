@@ -7,10 +7,11 @@ import tvm
 from tvm.s_tir.dlight.base.schedule_rule import ScheduleRule
 from tvm.s_tir.dlight.gpu import Fallback
 
-from roller.emit import checked_topk, emit_configs
+from roller.emit import best_configs, checked_topk, idle
 from roller.errors import RollerError
 from roller.hardware import GPULike, get_gpu
 from roller.node import PrimFuncNode
+from roller.passes.handover import wider_by_dlight
 from roller.records import RecordsLike, read_records
 from roller.schedule import apply_config
 
@@ -32,18 +33,24 @@ class RollerRule(ScheduleRule):  # type: ignore[misc]
         self.topk = checked_topk(topk)
 
     def apply(self, func: Any, target: Any, tunable: bool) -> Any:
+        name = getattr(func, "attrs", {}).get("global_symbol", "a function")
         try:
             gpu = self.gpu or get_gpu(target)
             if target is not None:
                 gpu.require_kind_of(target)
             node = PrimFuncNode(func)
-            configs = emit_configs(node, gpu, self.topk if tunable else 1, records=self.records)
+            configs = best_configs(node, gpu, self.topk if tunable else 1, records=self.records)
         except RollerError as error:
-            name = getattr(func, "attrs", {}).get("global_symbol", "a function")
             logger.info("Declined %s: %s", name, error)
             return None
         if _relax_may_drop(func):
             return Fallback().apply(func, target or gpu.target, tunable)
+        if found := idle(node, configs[0], gpu):
+            sizes = dict(configs[0].sizes)
+            if wider_by_dlight(node, found, sizes, target or gpu.target) is not None:
+                logger.info("Declined %s: %s", name, found.finding)
+                return None
+            logger.warning("In %s, %s", name, found)
         schedules = [apply_config(node, config) for config in configs]
         return schedules if tunable else schedules[0]
 

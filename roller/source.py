@@ -5,6 +5,7 @@ import __future__
 import contextlib
 import io
 import linecache
+import logging
 import os
 import re
 import sys
@@ -18,6 +19,8 @@ import tvm
 
 from roller import files
 from roller.errors import RollerError
+
+logger = logging.getLogger("roller")
 
 _FORMS = "Give a TVMScript file, a TVM JSON file, or an operator such as matmul:m=64,n=64,k=64."
 # How TVM fails on the spellings that most tutorials still show.
@@ -61,10 +64,20 @@ def prim_funcs(mod_or_func: tvm.IRModule | tvm.tirx.PrimFunc) -> dict[str, tvm.t
 def _module_of(values: dict[str, Any]) -> tvm.IRModule:
     """One module with every function among the values, each of them once."""
     modules = {name: value for name, value in values.items() if isinstance(value, tvm.IRModule)}
+    loose = {name: value for name, value in values.items() if name not in modules}
+    # A model that the script goes on to legalise has no PrimFunc yet.
+    modules = {name: mod for name, mod in modules.items() if prim_funcs(mod)} or modules
     if len(set(modules.values())) > 1:
+        if any(len(mod.functions) > len(prim_funcs(mod)) for mod in modules.values()):
+            logger.warning(
+                "The script defines several modules (%s), so their Relax functions are left out. "
+                "Delete all but one, as in `del %s`.",
+                ", ".join(modules),
+                next(iter(modules)),
+            )
         return _module_of(
             {f"{m}_{name}": f for m, mod in modules.items() for name, f in prim_funcs(mod).items()}
-            | {name: value for name, value in values.items() if name not in modules}
+            | loose
         )
     mod = next(iter(modules.values()), tvm.IRModule())
     seen = list(prim_funcs(mod).values())
@@ -82,7 +95,7 @@ def _module_of(values: dict[str, Any]) -> tvm.IRModule:
 def _parse_json(text: str, path: str) -> Any:
     try:
         return tvm.ir.load_json(text)
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, RuntimeError, AttributeError) as error:
         raise RollerError(
             f"{path} is not a TVM JSON file ({_first_line(error)}). "
             f"Write it with tvm.ir.save_json in TVM {tvm.__version__}."

@@ -43,7 +43,7 @@ def test_every_gpu_gets_configs_within_its_limits(name):
                 roller.emit_configs(func, gpu)
             continue
         configs = roller.emit_configs(func, gpu)
-        assert len(configs) == 10
+        assert len(configs) == 10 or configs == roller.emit_configs(func, gpu, 100)
         assert [c.latency_us for c in configs] == sorted(c.latency_us for c in configs)
         assert all(c.footprint.total_bytes <= gpu.max_smem_bytes for c in configs)
         assert all(c.threads <= gpu.max_threads for c in configs)

@@ -62,7 +62,8 @@ def test_any_tile_has_a_finite_time(source, gpu, seed):
         found = estimate(node, gpu, block=block, threads=threads, **sizes)
     profile = roller.get_gpu(gpu)
     assert np.all((found.latency_us > profile.launch_us) & np.isfinite(found.latency_us))
-    within = (found.smem_bytes <= profile.max_smem_bytes) & (threads <= profile.max_threads)
+    most = 256 if gpu == "mi300x" else profile.max_threads  # TVM's bound, away from the GPU
+    within = (found.smem_bytes <= profile.max_smem_bytes) & (threads <= most)
     assert np.array_equal(found.fits, within)
 
 

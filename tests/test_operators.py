@@ -740,9 +740,14 @@ def test_functions_have_the_back_ends_own_names(name, gpu):
     assert not re.search(r"\b(a?tanh?|asin)f\(", source(*functions(name), gpu))
 
 
-def test_a_function_that_a_back_end_lacks_is_refused():
-    with pytest.raises(roller.RollerError, match="calls log10, which the webgpu back end lacks"):
-        roller.emit_configs(*computed("9", topi.log10), "webgpu")
+def test_a_function_that_cannot_be_supplied_is_refused():
+    def requantize(x):
+        return te.compute(x.shape, lambda i: tirx.q_multiply_shift(x[i], 12345, 31, -2))
+
+    with pytest.raises(
+        roller.RollerError, match="q_multiply_shift, which the webgpu back end lacks"
+    ):
+        roller.emit_configs(*computed("9:i32", requantize), "webgpu")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import numpy as np
 import programs
 import promise
 import pytest
-import tvm_ffi
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import apply, script
@@ -329,11 +328,16 @@ def test_fallback(name):
     promise.check(script(IRREGULAR[name]), count=2, family="fallback")
 
 
-def test_bound_loops_are_left_alone():
+def test_bound_loops_keep_their_threads():
     func = script(BOUND)
     (config,) = roller.emit_configs(func, "a100")
-    scheduled = promise.assert_exact(func, "a100", config)["main"]
-    assert tvm_ffi.structural_equal(scheduled.body.block.body, func.body.block.body)
+    program = harness.build(
+        promise.assert_exact(func, "a100", config), roller.get_gpu("a100").target
+    )
+    x, y = arrays = harness.random_arguments(func)
+    (launch,) = program.launches(arrays)
+    assert (launch.dims("blockIdx"), launch.dims("threadIdx")) == ([6, 1, 1], [48, 1, 1])
+    assert (program.run([x, y])[1] == x).all()
 
 
 def test_a_paged_cache_append_runs_in_parallel():

@@ -29,7 +29,7 @@ def test_every_layout(layout, axes, m):
 
 def scaled(a, b, scale):
     k = te.reduce_axis((0, 32), "k")
-    return te.compute((64, 48), lambda i, j: te.sum(a[i, k] * b[j, k] * scale[j], k))
+    return te.compute((64, 48), lambda i, j: te.sum(a[i, k] * (b[j, k] * scale[j]), k))
 
 
 @pytest.mark.parametrize(

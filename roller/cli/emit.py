@@ -49,7 +49,7 @@ def emit(
     if records is not None and format is Format.TRITON:
         raise RollerError("Records time Roller's own kernels, not Triton's. Drop --records.")
 
-    from roller.emit import checked_topk, emit_configs
+    from roller.emit import best_configs, checked_topk, idle
     from roller.records import read_records
     from roller.source import load
 
@@ -61,7 +61,10 @@ def emit(
         ranked = results.collect(funcs, shapes, lambda _, n: triton.rank(n, device, top, **pins))
         typer.echo(triton.as_python(ranked, device))
         return results.finish(ranked)
-    found = results.collect(funcs, shapes, lambda _, node: emit_configs(node, device, top, **pins))
+    found = results.collect(funcs, shapes, lambda _, node: best_configs(node, device, top, **pins))
+    for result in found:
+        if result.node and result.value and (slow := idle(result.node, result.value[0], device)):
+            result.warnings.append(str(slow))
     if format is Format.JSON:
         results.print_json(found, device, "configs", lambda cs: [_summary(c) for c in cs or ()])
     else:

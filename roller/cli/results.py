@@ -1,7 +1,7 @@
 """Runs a command's work on each function of a module, so that one refusal stops no other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import typer
@@ -33,6 +33,7 @@ class Result(Generic[T]):
     node: "PrimFuncNode | None" = None
     value: T | None = None
     error: RollerError | None = None
+    warnings: list[str] = field(default_factory=list)
 
     def axes(self) -> tuple[_Extents, _Extents]:
         """The spatial and the reduction axes of the heaviest kernel, which a tile refers to."""
@@ -54,6 +55,7 @@ class Result(Generic[T]):
             "reduction": reduction,
             "symbols": self.symbols(),
             "error": self.error and str(self.error),
+            "warnings": self.warnings,
         }
 
 
@@ -95,6 +97,8 @@ def show(results: Sequence[Result[T]], render: Callable[[T], "RenderableType"]) 
             console.print(printable(f"Refused: {result.error}"))
         else:
             console.print(render(result.value))
+        for warning in result.warnings:
+            console.print(printable(f"Warning: {warning}"))
 
 
 def print_json(

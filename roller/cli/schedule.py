@@ -115,9 +115,21 @@ def _apply(
 
     if node.symbols and stored is None and records is None:
         return dispatch_schedule(node.func, gpu, common.only(shapes, node.symbols)).func
+    if stored is not None:
+        _require_fit(node, stored, gpu)
     config = stored or emit_configs(node, gpu, 1, records=records)[0]
     (func,) = apply_config(node, config).mod.functions.values()
     return func
+
+
+def _require_fit(node: "PrimFuncNode", config: "Config", gpu: "GPU") -> None:
+    """A profile may have changed, under the same name, since the config was made."""
+    from roller.report.planned import obstacle
+
+    if reason := obstacle(node, config, gpu):
+        raise RollerError(
+            f"The config was made for another profile of {gpu.name}. {reason} Emit it again."
+        )
 
 
 def _serialize(mod: "IRModule", path: Path) -> str:

@@ -13,9 +13,10 @@ from roller import arguments
 from roller.errors import RollerError
 from roller.hardware import GPU, GPULike, get_gpu
 from roller.passes.dispatch import Dispatch, Problem, tightest
+from roller.passes.handover import by_dlight, wider_by_dlight
 from roller.passes.thresholds import Branch
 from roller.read.bounds import caller_bounds
-from roller.read.ir import Refused, attempting
+from roller.read.ir import Refused
 
 logger = logging.getLogger("roller")
 
@@ -23,11 +24,13 @@ logger = logging.getLogger("roller")
 tvm_ffi.register_error(RollerError.__name__, RollerError)
 
 _NAME = "ApplyRollerSchedule"
-_STOCK_RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
 
 
 class Outcome(NamedTuple):
-    """What became of one PrimFunc. `reason` says why Roller did not schedule it."""
+    """What became of one PrimFunc.
+
+    `reason` says why Roller did not schedule it, or that its schedule leaves the GPU nearly idle.
+    """
 
     status: Literal["roller", "dlight", "kept", "unscheduled"]
     reason: str = ""
@@ -38,7 +41,7 @@ class Outcome(NamedTuple):
         if self.dispatch is None:
             return f"{self.status}: {self.reason}"
         head = f"roller, as {self.same_as}:" if self.same_as else "roller:"
-        lines = str(self.dispatch).splitlines()
+        lines = str(self.dispatch).splitlines() + [self.reason] * bool(self.reason)
         return ("\n  " if len(lines) > 1 else " ").join([head, *lines])
 
 
@@ -73,8 +76,9 @@ class ApplyRollerSchedule:
             if isinstance(func, tirx.PrimFunc):
                 name = str(var.name_hint)
                 scheduled, outcomes[name] = run.schedule(name, func)
-                level = logging.WARNING if outcomes[name].status == "unscheduled" else logging.INFO
-                logger.log(level, "%s: %s", name, outcomes[name])
+                outcome = outcomes[name]
+                is_bad = outcome.reason and outcome.status in ("roller", "unscheduled")
+                logger.log(logging.WARNING if is_bad else logging.INFO, "%s: %s", name, outcome)
                 if scheduled is not func:
                     mod[var] = scheduled
         if run.symbols:
@@ -116,11 +120,11 @@ class _Run:
         target = _target(own, self.settings.gpu)
         gpu = self.settings.gpu or get_gpu(target)
         try:
-            return self._by_roller(name, func, gpu)
+            return self._by_roller(name, func, target, gpu)
         except RollerError as error:
-            return self._by_dlight(func, target, str(error))
+            return self._by_dlight(func, target, gpu, str(error))
 
-    def _by_roller(self, name: str, func: Any, gpu: GPU) -> tuple[Any, Outcome]:
+    def _by_roller(self, name: str, func: Any, target: Any, gpu: GPU) -> tuple[Any, Outcome]:
         # Anyone may call a public function, so its Relax callers do not bound it.
         inherited = {} if "global_symbol" in func.attrs else self.from_callers.get(name, {})
         problem = Problem(func, gpu, self.settings.hints, tightest(self.settings.bounds, inherited))
@@ -128,21 +132,21 @@ class _Run:
         if (key := problem.key) not in self.solved:
             self.solved[key] = name, problem.solve()
         first, branches = self.solved[key]
+        reason = ""
+        if found := problem.idle(branches):
+            wider = wider_by_dlight(problem.node, *found, target, self.settings.fallback)
+            if wider is not None:
+                return wider, Outcome("dlight", f"Under Roller's schedule, {found[0].finding}")
+            reason = str(found[0])
         dispatch = problem.write(branches)
-        return dispatch.func, Outcome("roller", "", dispatch, None if first == name else first)
+        return dispatch.func, Outcome("roller", reason, dispatch, None if first == name else first)
 
-    def _by_dlight(self, func: Any, target: Any, reason: str) -> tuple[Any, Outcome]:
-        from tvm.s_tir import dlight
-
-        rules = self.settings.fallback
-        if rules is None:
-            rules = [getattr(dlight.gpu, rule)() for rule in _STOCK_RULES]
+    def _by_dlight(self, func: Any, target: Any, gpu: GPU, reason: str) -> tuple[Any, Outcome]:
         try:
-            with attempting("schedule it with dlight either"), target:
-                done = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
+            done = by_dlight(func, target, gpu, self.settings.fallback)
         except Refused as refusal:
             return func, Outcome("unscheduled", f"{reason} {refusal}")
-        if not done.attrs.get("tirx.is_scheduled"):
+        if done is None:
             return func, Outcome("unscheduled", reason)
         return done, Outcome("dlight", reason)
 

@@ -12,9 +12,10 @@ from tvm import tirx
 
 from roller import arguments
 from roller.config import Backend
-from roller.emit import emit_configs, policies
+from roller.emit import best_configs, idle, logger, policies
 from roller.errors import RollerError
 from roller.hardware import GPU, GPULike, get_gpu
+from roller.idle import Idle
 from roller.model.index import Index, Symbol, constant, maximum
 from roller.node import PrimFuncNode
 from roller.passes import thresholds
@@ -67,7 +68,10 @@ def dispatch_schedule(
         func = func.func.with_attr({key: tag for key, tag in tags.items() if tag})
     problem = Problem(func, profile, hints, bounds)
     arguments.require_symbols([*hints, *bounds], problem.node.symbols)
-    return problem.write(problem.solve())
+    branches = problem.solve()
+    if found := problem.idle(branches):
+        logger.warning("%s", found[0])
+    return problem.write(branches)
 
 
 def tightest(*bounds: Mapping[str, int]) -> dict[str, int]:
@@ -103,7 +107,14 @@ class Problem:
     def solve(self) -> list[Branch]:
         if self.measure and (probes := self.measure.probes()):
             return thresholds.choose(self.measure, self.gpu, probes)
-        return [Branch(1, None, emit_configs(self.node, self.gpu, 1, self.hints)[0])]
+        return [Branch(1, None, best_configs(self.node, self.gpu, 1, self.hints)[0])]
+
+    def idle(self, branches: Sequence[Branch]) -> tuple[Idle, dict[str, int]] | None:
+        """The first kernel that leaves the GPU nearly idle, and the sizes at which it does."""
+        for _, _, config in map(self._renamed, branches):
+            if found := idle(self.node, config, self.gpu):
+                return found, dict(config.sizes)
+        return None
 
     def write(self, branches: Sequence[Branch]) -> Dispatch:
         """The function for some branches, which may have been chosen for an equal one."""
@@ -180,7 +191,7 @@ def _share_scratch(
         uses.append(own)
     host = Writer(writers[0].backend._replace(has_int64=True), measure.node.program, "")
     arrays = {
-        key: tirx.decl_buffer([host.index(sizes[key])], view.dtype, view.name, layout=None)
+        key: tirx.decl_buffer([host.index(sizes[key], "int64")], view.dtype, view.name, layout=None)
         for own in uses
         for key, view in own.items()
     }

@@ -74,7 +74,7 @@ def _candidates(measure: Measure, gpu: GPU, probes: Sequence[int]) -> list[Confi
     """Distinct configs. Each split one also comes unsplit, which needs no bound on the size."""
     found: dict[object, Config] = {}
     for size in probes:
-        configs = emit.emit_configs(measure.node, gpu, CONFIGS_PER_PROBE, measure.shapes(size))
+        configs = emit.best_configs(measure.node, gpu, CONFIGS_PER_PROBE, measure.shapes(size))
         for config in configs:
             found[_choices(config)] = config
         if any(plan.split > 1 for plan in configs[0].kernels):

@@ -12,6 +12,7 @@ from roller.read.expressions import Scope, unsupported
 from roller.read.nest import Nest
 
 MAX_BLOCKS = 512
+FINGERPRINT = "roller.fingerprint"  # an attribute, for a function that takes another's configs
 
 
 def read(func: Any, upper_bounds: Mapping[str, int] | None = None) -> Function:
@@ -36,6 +37,7 @@ def read(func: Any, upper_bounds: Mapping[str, int] | None = None) -> Function:
             else "The function writes nothing, so there is no work to tile."
         )
     fingerprint = hashlib.blake2b(repr(scope.trace).encode(), digest_size=8).hexdigest()
+    fingerprint = str(func.attrs.get(FINGERPRINT, fingerprint))
     return Function(tuple(params), tuple(scope.symbols), blocks, fingerprint)
 
 

@@ -31,7 +31,7 @@ _SCALARS = (
     "occupancy",
     "limiter",
 )
-_CSV_COLUMNS = (*_SCALARS, "grid_x", "grid_y", "grid_z", "buffers", "reasons", "repair")
+_CSV_COLUMNS = (*_SCALARS, "grid_x", "grid_y", "grid_z", "buffers", "reasons", "repair", "warnings")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -58,6 +58,7 @@ def _row(row: Row) -> dict[str, Any]:
         "buffers": [buffer._asdict() for buffer in row.buffers],
         "limits": [limit._asdict() for limit in row.limits],
         "reasons": list(row.reasons),
+        "warnings": list(row.warnings),
         "config": row.config and row.config.to_dict(),
         "repair": repair,
     }
@@ -82,7 +83,9 @@ def to_csv(rows: Iterable[Row]) -> str:
         sizes = (f"{b.name}={'?' if b.nbytes is None else b.nbytes}" for b in row.buffers)
         cells = [getattr(row, name) for name in _SCALARS]
         cells += [*(row.grid or (None,) * 3), "; ".join(sizes), " ".join(row.reasons)]
-        writer.writerow(map(_inert, [*cells, row.repair and str(row.repair)]))
+        writer.writerow(
+            map(_inert, [*cells, row.repair and str(row.repair), " ".join(row.warnings)])
+        )
     return text.getvalue()
 
 

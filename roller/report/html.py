@@ -91,8 +91,8 @@ def _problems(rows: list[Row]) -> list[tuple[Row, list[str]]]:
     """Each problem once, with the GPUs that have it."""
     found: dict[object, tuple[Row, list[str]]] = {}
     for row in rows:
-        if not row.fits:
-            key = row.function, row.kernel, row.reasons, *wording.remedies(row)
+        if not row.fits or row.warnings:
+            key = row.function, row.kernel, row.reasons, row.warnings, *wording.remedies(row)
             found.setdefault(key, (row, []))[1].append(row.gpu)
     return list(found.values())
 

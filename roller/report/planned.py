@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from roller.config import Backend, Config
-from roller.emit import launches
+from roller.emit import Launch, idle, launches
 from roller.errors import RollerError
 from roller.hardware import GPU, as_built
 from roller.node import PrimFuncNode
 from roller.report import wording
 from roller.report.growth import Growth
-from roller.report.rows import Kernel, Origin, Repair, Row, buffers_of, judge, kernel_name
+from roller.report.rows import Dims, Kernel, Origin, Repair, Row, buffers_of, judge, kernel_name
 from roller.report.search import Pins, Search
 
 
@@ -84,8 +84,12 @@ class Planned:
         if config is None:
             rows = [self._unknown(gpu, origin, refusal)]
         else:
-            kernels, built = self._kernels(self.search.node, config, gpu), as_built(gpu)
+            made, built = launches(self.search.node, config), as_built(gpu)
+            kernels = self._kernels(self.search.node, made, gpu)
             rows = [replace(judge(self.name, k, built, origin), config=config) for k in kernels]
+            if found := idle(self.search.node, config, gpu):
+                slow = next(n for n, each in enumerate(made) if each.kernel is found.kernel)
+                rows[slow] = replace(rows[slow], warnings=(str(found),))
             self.reported[gpu] = config
         if config and refusal and not any(row.fits is False for row in rows):
             rows = [replace(row, doubts=(*row.doubts, refusal)) for row in rows]
@@ -110,15 +114,27 @@ class Planned:
     def _unknown(self, gpu: GPU, origin: Origin, reason: str) -> Row:
         return judge(self.name, Kernel(kernel_name(self.name), doubts=(reason,)), gpu, origin)
 
-    def _kernels(self, node: PrimFuncNode, config: Config, gpu: GPU) -> list[Kernel]:
+    def _kernels(self, node: PrimFuncNode, made: list[Launch], gpu: GPU) -> list[Kernel]:
         kernels = []
-        for index, launch in enumerate(launches(node, config)):
+        for index, launch in enumerate(made):
             grid, doubts = Growth(node.model, launch.blocks, gpu, self._upper_bounds).at_bounds()
-            footprint = launch.footprint
-            smem = buffers_of(footprint), footprint.static_bytes, footprint.dynamic_bytes
-            name, block = kernel_name(self.name, index), (launch.threads, 1, 1)
-            kernels.append(Kernel(name, *smem, block, grid, launch.registers, doubts))
+            kernels.append(_kernel(kernel_name(self.name, index), launch, grid, doubts))
         return kernels
+
+
+def obstacle(node: PrimFuncNode, config: Config, gpu: GPU) -> str:
+    """Why a config would not build or launch on a GPU, if it would not."""
+    if not _runs_on(config, gpu):
+        return "It uses features that this one lacks, or lacks some that this one has."
+    kernels = (_kernel("", launch, launch.grid) for launch in launches(node, config))
+    rows = (judge("", kernel, as_built(gpu), "given") for kernel in kernels)
+    return next((reason for row in rows for reason in row.reasons), "")
+
+
+def _kernel(name: str, launch: Launch, grid: Dims, doubts: tuple[str, ...] = ()) -> Kernel:
+    footprint = launch.footprint
+    smem = buffers_of(footprint), footprint.static_bytes, footprint.dynamic_bytes
+    return Kernel(name, *smem, (launch.threads, 1, 1), grid, launch.registers, doubts)
 
 
 def _runs_on(config: Config, gpu: GPU) -> bool:

@@ -109,6 +109,7 @@ class Row:
     doubts: tuple[str, ...] = ()
     config: Config | None = None
     repair: Repair | None = None
+    warnings: tuple[str, ...] = ()  # which do not change the verdict
 
     @property
     def headroom_bytes(self) -> int | None:

@@ -99,9 +99,7 @@ class Scheduled:
 
     def _pipeline(self, gpu: GPU) -> Any:
         """TVM's passes: for the whole function, then to finish the host and the device."""
-        if self.is_tile_level:
-            return tirx.get_tir_pipeline("tirx")
-        return tirx.get_default_tir_pipeline(gpu.target)
+        return tirx.get_tir_pipeline("tirx" if self.is_tile_level else "s_tir")
 
     def _read(self, call: Any, func: Any, scope: Scope, gpu: GPU) -> Kernel:
         tags = [str(tag) for tag in call.attrs.launch_params if tag not in _FLAGS]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from roller.config import Backend, Config
-from roller.emit import emit_configs, rank, request_of
+from roller.emit import best_configs, rank, request_of
 from roller.errors import RollerError
-from roller.hardware import GPU
+from roller.hardware import GPU, as_built
 from roller.node import PrimFuncNode, Tile
 from roller.policies.ranking import Request, Scored
 
@@ -46,7 +46,7 @@ class Search:
     def emit(self, gpu: GPU, pins: Pins) -> Config:
         if not pins.any and gpu in self._best:
             return self._best[gpu]
-        [config] = emit_configs(self.node, gpu, 1, self._opt_shapes, **pins._asdict())
+        [config] = best_configs(self.node, gpu, 1, self._opt_shapes, **pins._asdict())
         if not pins.any:
             self._best[gpu] = config
         return config
@@ -59,6 +59,7 @@ class Search:
 
     def beyond_limits(self, gpu: GPU, pins: Pins) -> Config | None:
         """The config with these pins, ranked as if the GPU had just enough room for it."""
+        gpu = as_built(gpu)
         for factor in (1, _AMPLE_FACTOR):
             if found := self.best(enlarged(gpu, _AMPLE_SMEM_BYTES, factor), pins):
                 return self.best(enlarged(gpu, found.footprint.total_bytes, factor), pins)
@@ -74,7 +75,7 @@ class Search:
 
 
 def unlimited(gpu: GPU) -> GPU:
-    return enlarged(gpu, _AMPLE_SMEM_BYTES, _AMPLE_FACTOR)
+    return enlarged(as_built(gpu), _AMPLE_SMEM_BYTES, _AMPLE_FACTOR)
 
 
 @functools.lru_cache(maxsize=128)
@@ -88,7 +89,6 @@ def enlarged(gpu: GPU, smem_bytes: int, factor: int) -> GPU:
         max_smem_bytes=most,
         sm_smem_bytes=max(gpu.sm_smem_bytes, most + gpu.reserved_smem_bytes),
         max_threads=threads,
-        max_block_dims=(max(gpu.max_block_dims[0], threads), *gpu.max_block_dims[1:]),
         sm_threads=gpu.sm_threads * factor,
         max_registers=max(gpu.max_registers, min(gpu.max_registers * factor, _AMPLE_REGISTERS)),
         block_registers=gpu.block_registers * factor,

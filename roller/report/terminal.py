@@ -68,7 +68,7 @@ def _kernel_lines(
         line.stylize(_STYLES[row.verdict], start, start + widths["verdict"] + 1 + widths["usage"])
         yield line
         contents = _contents(row) if itemised or row.fits is False else ""
-        for detail in filter(None, (contents, *row.reasons, *wording.remedies(row))):
+        for detail in filter(None, (contents, *row.reasons, *row.warnings, *wording.remedies(row))):
             details.setdefault(detail, []).append(row.gpu)
     for detail, gpus in details.items():
         yield _note(f"{', '.join(dict.fromkeys(gpus))}: {detail}")

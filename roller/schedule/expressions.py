@@ -262,10 +262,11 @@ def _is_uniform(value: Value) -> bool:
 def _prints_exactly(number: float, dtype: str, kind: str) -> bool:
     """Whether the literal that TVM prints compiles, and to this number.
 
-    CUDA's doubles get 15 decimal places, and floats in other languages seven digits.
+    CUDA's doubles get 15 decimal places, and floats in other languages seven digits. TVMScript
+    cannot read back a uint64 of 2^63 or more.
     """
     if not dtypes.is_float(dtype):
-        return kind != "webgpu" or number != -(2**31)
+        return number < 2**63 and (kind != "webgpu" or number != -(2**31))
     if kind in ("rocm", "vulkan"):
         return True
     if not math.isfinite(number):

@@ -61,6 +61,7 @@ class _Block:
         tiles, offset = self._tiles(block // parts), self.team * k.inner_cols + col.index
         self.env, self.inside = self.tilings.at(tiles, row.index, offset)
         self.known: dict[Value, Value] = {}
+        self.has_posted = False  # whether a thread may still be reading shared memory
         arrays = w.shared(plan.footprint)
         results = [result for each in policy.kernel.reductions for result in each.results]
         self.carriers = dict(zip(results, policy.carriers, strict=True))
@@ -201,10 +202,11 @@ class _Block:
     def _combine_in_shared(self, reduction: Reduction, shuffled: int) -> None:
         """One thread of each warp posts its results. Many posts are merged in several rounds."""
         w, own, first = self.w, self.member // shuffled, below(self.member % shuffled, 1)
-        posts = count = self.k.reduce_threads // shuffled
+        posts = self.k.reduce_threads // shuffled
         while posts > 1:
-            if posts < count:
+            if self.has_posted:
                 w.barrier()
+            self.has_posted = True
             with w.when(all_of((first, below(own, posts)))), w.loops(*self.lanes):
                 for post, result in zip(self._post(reduction, own), reduction.results, strict=True):
                     w.set(post.data, post.args[0], cast(self.known[result], post.dtype))

@@ -7,9 +7,20 @@ any arithmetic, so that many are in flight, and each element once however many l
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from roller.model.index import Axis, Env, Index, constant, product, ravel
+from roller.model.index import Axis, Env, Index, Term, constant, product, ravel
 from roller.model.statements import Store
-from roller.model.value import TRUE, Buffer, Value, all_of, conditions, load, operands, zero
+from roller.model.value import (
+    TRUE,
+    Buffer,
+    Value,
+    all_of,
+    below,
+    conditions,
+    load,
+    operands,
+    select,
+    zero,
+)
 from roller.schedule.writer import Writer
 
 
@@ -102,6 +113,10 @@ def gather(w: Writer, buffer: Buffer, address: Index, lanes: Sequence[Axis], whe
     key = buffer, address, when
     if (held := w.loaded.get(key)) is not None:
         return held
+    if found := _straddle(address, lanes, when):
+        lane, in_first = found
+        ends = (address.subs({lane: end}) for end in (constant(0), lane.extent - 1))
+        return select(in_first, *(gather(w, buffer, end, lanes, when) for end in ends))
     places: dict[Axis, Index] = {}  # each distinct position, in the original lanes
     for lane in lanes:
         grain, coarse, address, when = _coarsen(lane, address, when)
@@ -122,6 +137,22 @@ def gather(w: Writer, buffer: Buffer, address: Index, lanes: Sequence[Axis], whe
             w.copy((registers, first), (buffer, start), access.lanes)
     w.loaded[key] = load(registers, [slot.subs(places)])
     return w.loaded[key]
+
+
+def _straddle(address: Index, lanes: Sequence[Axis], when: Value) -> tuple[Axis, Value] | None:
+    """A lane that reads two elements at most, and whether it is in the first.
+
+    Eight weights lie in two words of ten, at a boundary that differs from thread to thread.
+    """
+    for lane in lanes:
+        moving = [atom for atom in address.terms if lane in atom.free]
+        if len(moving) != 1 or lane in when.free or lane.extent.const <= 2:
+            continue
+        if isinstance(term := moving[0], Term) and term.op == "div" and not term.reads_data:
+            start, grain = term.args[0] - lane.index, term.args[1]
+            if lane not in start.free and not grain.terms and grain.const >= lane.extent.const:
+                return lane, below(start % grain + lane.index, grain)
+    return None
 
 
 def _coarsen(lane: Axis, address: Index, when: Value) -> tuple[int, Axis, Index, Value]:

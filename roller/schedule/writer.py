@@ -284,6 +284,10 @@ class Writer(Arrays):
         notes = {} if unroll or self.backend.kind != "cuda" else {"disable_unroll": True}
         for axis, name in zip(axes[::-1], names[::-1], strict=True):
             extent = as_type(self.index(axis.extent), "int32")
+            if not unroll and self.backend.kind == "rocm":
+                # LLVM unrolls any constant count, then keeps all of the loads live and spills.
+                # It cannot know that this grid has no z.
+                extent += tirx.call_llvm_pure_intrin("int32", "llvm.amdgcn.workgroup.id.z")
             body = tirx.For(name, integer(0), extent, kind, body, annotations=notes)
         self.add(body)
 

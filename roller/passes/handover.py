@@ -1,0 +1,83 @@
+"""Giving a function to dlight: when Roller refuses it, or would leave the GPU nearly idle."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from roller.config import Backend
+from roller.hardware import GPU, as_built
+from roller.idle import Idle
+from roller.node import PrimFuncNode
+from roller.read.bounds import Scope
+from roller.read.ir import Refused, attempting, nodes
+from roller.report.rows import judge
+from roller.report.scheduled import Scheduled
+
+_STOCK_RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
+
+
+def by_dlight(func: Any, target: Any, gpu: GPU, rules: Sequence[Any] | None) -> Any | None:
+    """The function as the first of the rules to take it schedules it; by default, TVM's own."""
+    from tvm.s_tir import dlight
+
+    if rules is None:
+        rules = [getattr(dlight.gpu, rule)() for rule in _STOCK_RULES]
+    with attempting("schedule it with dlight either"), _within(target, as_built(gpu).max_threads):
+        done = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
+    return done if done.attrs.get("tirx.is_scheduled") else None
+
+
+def _within(target: Any, threads: int) -> Any:
+    """dlight's blocks are as large as the Target allows, which may be more than TVM builds."""
+    names = ("max_num_threads", "max_threads_per_block")
+    over = {name: threads for name in names if target.attrs.get(name, 0) > threads}
+    return tvm.target.Target({**target.export(), **over}) if over else target
+
+
+def wider_by_dlight(
+    node: PrimFuncNode,
+    idle: Idle,
+    sizes: Mapping[str, int],
+    target: Any,
+    rules: Sequence[Any] | None = None,
+) -> Any | None:
+    """dlight's schedule, if it gives the idle kernel more threads, and is right, and launches."""
+    if not _dlight_is_right(node, Backend.of(idle.gpu)):
+        return None
+    try:
+        done = by_dlight(node.func, target, idle.gpu, rules)
+    except Refused:
+        return None
+    if done is None or _threads(done, idle, Scope(sizes)) <= idle.threads:
+        return None
+    kernels = Scheduled("main", done, {}, sizes).kernels(idle.gpu)
+    built = as_built(idle.gpu)
+    return done if all(judge("main", k, built, "scheduled").fits for k in kernels) else None
+
+
+def _dlight_is_right(node: PrimFuncNode, backend: Backend) -> bool:
+    """dlight believes every block's spatial axes, and TVM misreads the fp8 that a GPU lacks."""
+    types = {buffer.dtype for kernel in node.kernels for buffer in kernel.buffers}
+    if any(
+        backend.per_word(t) > 1 or (t.startswith("float8") and backend.emulates(t)) for t in types
+    ):
+        return False
+    return not any(block.misdeclared for block in node.model.blocks)
+
+
+def _threads(func: Any, idle: Idle, scope: Scope) -> int:
+    """In the widest launch that writes what the idle kernel does, or else in the widest of all."""
+    body = func.body.block.body if isinstance(func.body, s_tir.SBlockRealize) else func.body
+    launches = list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+    names = {buffer.name for buffer in idle.kernel.targets}
+    same = [s for s in launches if any(w.buffer.name in names for w in nodes(s, tirx.BufferStore))]
+
+    def width(launch: Any) -> int:
+        loops = [loop for loop in nodes(launch, tirx.For) if loop.thread_binding is not None]
+        extents = {str(loop.thread_binding.thread_tag): loop.extent for loop in loops}
+        return math.prod(scope.largest(n) or 1 for tag, n in extents.items() if "Idx." in tag)
+
+    return max(map(width, same or launches))
