@@ -50,6 +50,15 @@ def find_entry(spelling: str) -> Entry | None:
     return Entry(name) if size in sizes or _spelled(whole) else None
 
 
+def stored_names(name: str) -> list[str]:
+    """The names that files may have for a GPU: its own, then the architecture's.
+
+    Roller 0.1.0 knew most of TVM's tags only by their architecture.
+    """
+    gpu = find_builtin(name)
+    return [name, gpu.kind if gpu.kind == "metal" else plain_arch(gpu.arch)] if gpu else [name]
+
+
 def find_builtin(spelling: str) -> GPU | None:
     """The built-in GPU or architecture that goes by this name, if there is one."""
     entry = find_entry(spelling)

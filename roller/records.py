@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from roller import files, storage
 from roller.config import Config
 from roller.errors import RollerError
+from roller.hardware.catalog import stored_names
 
 FORMAT_VERSION = 1
 
@@ -56,8 +57,9 @@ class Records:
 
         Times compare only on one device and clock: those given, or else the last ones used.
         """
-        key = config.fingerprint, config.gpu, *(size for _, size in config.sizes)
-        lines = self._by_function.get(key, [])
+        sizes = [size for _, size in config.sizes]
+        keys = ((config.fingerprint, name, *sizes) for name in stored_names(config.gpu))
+        lines: list[Record] = next(filter(None, map(self._by_function.get, keys)), [])
         like = device or (lines[-1] if lines else {})
         return {
             choices(line["config"]): line

@@ -88,13 +88,22 @@ def check(func, gpu="a100", count=3, seed=0, family=None, opt_shapes=None, pins=
     return chosen
 
 
+def best(func, gpu):
+    return assert_exact(func, gpu, roller.emit_configs(func, gpu, 1)[0])
+
+
 def run(func, gpu, arrays, **pins):
     """What the best config leaves in the arrays. Any real compiler must take it too."""
     profile, config = roller.get_gpu(gpu), roller.emit_configs(func, gpu, 1, **pins)[0]
-    program = harness.build(mod := assert_exact(func, gpu, config), profile.target)
+    program = harness.build(assert_exact(func, gpu, config), profile.target)
     results = program.run(arrays)
     if profile.kind == "cuda":
         harness.nvrtc.log(program.source, profile.arch)
-    elif profile.kind == "rocm" and harness.amdgpu.is_installed():
-        assert_compiles(mod, gpu, config, spills=True)
+    compile_for_rocm(func, gpu, config)
     return results
+
+
+def compile_for_rocm(func, gpu, config):
+    """After a run in the simulator, which does not use ROCm's compiler. Odd functions may spill."""
+    if roller.get_gpu(gpu).kind == "rocm" and harness.amdgpu.is_installed():
+        assert_compiles(roller.apply_config(func, config).mod, gpu, config, spills=True)

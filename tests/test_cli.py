@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from programs import apply
+from tvm import relax, tirx, topi
 from typer.testing import CliRunner
 
 import roller
@@ -322,3 +323,48 @@ def test_version():
 
 def test_too_large_a_top_is_refused_before_the_source_is_read():
     assert "at most 10,000" in run("emit missing.py --gpu t4 --top 10001", 2).stderr
+
+
+@pytest.mark.parametrize("change", ['extends = "t4"', 'extends = "a100"\nmax_smem_bytes = 49152'])
+def test_a_config_from_before_the_profile_changed_is_refused(change):
+    source = "matmul:m=4096,n=4096,k=4096"
+    Path("card.toml").write_text('extends = "a100"')
+    Path("c.json").write_text(run(f"emit {source} --gpu card.toml --stages 4 --format json").stdout)
+    run(command := f"schedule {source} --gpu card.toml --config c.json -o out.json")
+    Path("card.toml").write_text(change)
+    assert "another profile of card" in run(command, 2).stderr
+
+
+@pytest.mark.parametrize("text", ["[]", "3", '"x"', "null", '{"metadata": []}'])
+def test_json_that_is_no_module(text):
+    Path("other.json").write_text(text)
+    assert "not a TVM JSON file" in run("check other.json --gpu t4", 2).stderr
+
+
+MODEL = """
+@I.ir_module
+class Model:
+    @R.function
+    def main(x: R.Tensor((8, 8), "float32")):
+        y = R.nn.relu(x)
+        return y
+lowered = tvm.relax.transform.LegalizeOps()(Model)
+"""
+
+
+def test_a_script_that_legalises_its_model_keeps_it(caplog):
+    Path("model.py").write_text(MODEL)
+    run("schedule model.py --gpu t4 -o out.py")
+    assert {var.name_hint for var in load("out.py").functions} == {"main", "relu"}
+    Path("model.py").write_text(f"{MODEL}fused = tvm.relax.get_pipeline('zero')(Model)")
+    run("schedule model.py --gpu t4 -o out.py")
+    assert "Relax functions are left out" in caplog.text
+
+
+@pytest.mark.parametrize("gpu", ["t4", "mi300x", "opencl"])
+@pytest.mark.parametrize("dtype", ["uint64", "int64", "float64", "bfloat16"])
+def test_a_written_schedule_reads_back_with_its_extreme_constants(dtype, gpu):
+    func = apply(lambda x: [topi.min(x, 1), topi.max(x, 1)], ("n", 640), dtype=dtype)
+    save("ends.json", main=func.with_attr("tir_var_upper_bound", {"n": 9}))
+    run(f"schedule ends.json --gpu {gpu} -o ends.py")
+    run(f"check ends.py --gpu {gpu}")

@@ -603,6 +603,54 @@ def f(x: T.Buffer((70,), "uint8"), y: T.Buffer((70,), "float32")):
     for i in range(69):
         y[i] = T.Cast("float32", x[i + 1] - x[i])
 """),
+    "a table of its own": written("""
+def f(x: T.Buffer((70, 40), "int32"), y: T.Buffer((70,), "int32")):
+    for i in range(70):
+        counts = T.alloc_buffer((36,), "int32", scope="local")
+        for j in range(36):
+            counts[j] = 0
+        for j in range(40):
+            counts[x[i, j]] = counts[x[i, j]] + j
+        y[i] = counts[x[i, 0]]
+"""),
+    "lets that outlive a store": written(
+        """
+def f(x: T.Buffer((70,), "int32"), y: T.Buffer((70, 12), "int32")):
+    for i in range(70):
+        old: T.let[T.int32] = x[i]
+        x[i] = x[i] // 2
+        for j in range(x[i], 12):
+            y[i, j] = old
+        x[i] = T.Let(a * a, where={a: x[i] + old})
+""".replace("    for i", "    a = T.int32()\n    for i", 1)
+    ),
+    "a while": written("""
+def f(x: T.Buffer((70,), "int32"), steps: T.Buffer((70,), "uint8")):
+    for i in range(70):
+        steps[i] = T.uint8(0)
+        while x[i] > 1:
+            x[i] = T.Select(x[i] % 2 == 0, x[i] // 2, x[i] * 3 + 1)
+            steps[i] = steps[i] + T.uint8(1)
+"""),
+    "bytes in place": written("""
+def f(x: T.Buffer((9, 7), "int8"), seen: T.Buffer((9, 7), "bool")):
+    for i, j in T.grid(9, 6):
+        x[i, j] = x[i, j] * T.int8(3)
+        seen[i, j] = x[i, j] > T.int8(0)
+"""),
+    "rows of fp8 appended": written("""
+def f(x: T.Buffer((9, 16), "float16"), cache: T.Buffer((40, 16), "float8_e4m3fn")):
+    for i, j in T.grid(9, 16):
+        cache[i * 3 + 2, j] = T.Cast("float8_e4m3fn", x[i, j])
+"""),
+    "a search": written("""
+def f(x: T.Buffer((5, 700), "float32"), y: T.Buffer((5,), "int32")):
+    for i, j in T.grid(5, 700):
+        with T.sblock("find"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            if x[vi, vj] > T.float32(2.9):
+                y[vi] = vj
+"""),
     "a hash": written("""
 def f(a: T.handle, seed: T.int64):
     n = T.int64()
@@ -712,6 +760,40 @@ def test_a_refusal_gives_its_reason_and_leaves_the_function_to_others(name):
 @pytest.mark.parametrize("name", [n for n in dict.fromkeys(SAMPLE) if n not in NOT_EXECUTED])
 def test_values(name):
     assert_right(name, "a100")
+
+
+def lacks_a_type(name, gpu):
+    try:
+        for func in functions(name):
+            roller.emit_configs(func, gpu, 1)
+    except roller.RollerError as error:
+        assert re.search(r"uses (u?int64|float64)", str(error))
+        return True
+    return False
+
+
+# Each back end takes another part of a quick run.
+def sample_for(offset):
+    names = SCHEDULED if SAMPLE is SCHEDULED else [*DELICATE, *SCHEDULED[offset::9]]
+    return [name for name in dict.fromkeys(names) if name not in NOT_EXECUTED]
+
+
+@pytest.mark.parametrize("name", sample_for(2))
+def test_values_on_webgpu(name):
+    if not lacks_a_type(name, "webgpu"):
+        assert_right(name, "webgpu")
+
+
+@pytest.mark.parametrize("name", sample_for(4))
+def test_values_on_opencl(name):
+    assert_right(name, "opencl")
+
+
+@pytest.mark.parametrize("name", sample_for(6))
+def test_it_compiles_for_rocm(name):
+    for func in functions(name):
+        config = roller.emit_configs(func, "mi300x", 1)[0]
+        promise.assert_compiles(promise.assert_exact(func, "mi300x", config), "mi300x", config)
 
 
 @pytest.mark.parametrize("name", ["resize linear half_pixel", "pad reflect", "adaptive, uneven"])

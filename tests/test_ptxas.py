@@ -20,6 +20,9 @@ FUNCTIONS = {
     "convolution": lambda: ops.conv2d(8, 28, 28, 64, 128, padding=1),
     "gemv": lambda: ops.matmul(1, 8192, 2048),
     "packed": lambda: ops.quantized_linear(1, 8192, 1024),
+    "unaligned": lambda: ops.quantized_linear(
+        16, 3072, 2048, format="q3f16_0", accumulator="float16"
+    ),
     "add": lambda: ops.elementwise((3000, 2048), dtype="float16"),
     "transpose": lambda: ops.transpose((3072, 2048)),
     "sum": lambda: ops.reduce((4096, 3072)),

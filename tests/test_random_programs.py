@@ -6,10 +6,13 @@
 import collections
 import functools
 import itertools
+import math
 import operator
 
 import harness
+import numpy as np
 import promise
+import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from programs import script
@@ -19,14 +22,16 @@ import roller
 
 EXTENTS = [1, 2, 3, 4, 4, 6, 8, 8, 12, 16, 17, 33, 40]
 SYMBOL_SIZES = [{"n": 1, "w": 1}, {"n": 5, "w": 8}, {"n": 16, "w": 3}]
+GPUS = ["a100", "t4", "apple-m2", "mi300x", "webgpu", "opencl"]
+WITH_64_BITS = ("a100", "t4", "mi300x", "opencl")
 MOST_ELEMENTS = 30_000
 
 
 class Program:
     """Integer programs must agree exactly. Float ones stay near 1, so that rounding stays small."""
 
-    def __init__(self, random, dtype, symbolic):
-        self.random, self.dtype = random, dtype
+    def __init__(self, random, dtype, symbolic, has_int64):
+        self.random, self.dtype, self.has_int64 = random, dtype, has_int64
         self.symbols = [tirx.Var(name, "int64") for name in "nw"] if symbolic else []
         self.inputs, self.steps = [], []
         if symbolic:  # the caller's shapes must give each symbol
@@ -130,7 +135,9 @@ class Program:
 
     def reduce(self, x):
         dims = sorted({self.dim(x) for _ in range(self.random.choice([1, 1, 2]))})
-        ops = [topi.sum, topi.sum, topi.max, topi.min] + [topi.argmax] * (x.dtype == "int32")
+        ops = [topi.sum, topi.sum, topi.max, topi.min] + [topi.argmax] * (
+            x.dtype == "int32" and self.has_int64
+        )
         keep = len(dims) == x.ndim or self.random.random() < 0.6
         return self.tame(self.random.choice(ops)(x, dims, keep).astype(x.dtype))
 
@@ -164,6 +171,30 @@ class Program:
         """An irregular nest among the formulas."""
         return self.tame(topi.cumsum(x, self.dim(x)))
 
+    def position(self, x):
+        """An index, through a narrowing cast."""
+        factor = tirx.const(self.random.choice([1, 37, 40503]), "int64")
+        narrow, dim = self.random.choice(["int8", "uint8", "int16", "int32"]), self.dim(x)
+
+        def element(*i):
+            low = (i[dim].astype("int64") * factor).astype(narrow) >> tirx.const(2, narrow)
+            return x[i] + (low & tirx.const(3, narrow)).astype(x.dtype)
+
+        return te.compute(x.shape, element)
+
+    def mask(self, x):
+        """Through a tensor of bools, with a type's extreme as the other value."""
+        kept = self.new(x.shape, "bool")
+        worst = tirx.const(-math.inf, x.dtype) if "float" in self.dtype else tirx.min_value(x.dtype)
+        masked = te.compute(x.shape, lambda *i: tirx.Select(kept[i], x[i], worst))
+        return topi.maximum(masked, tirx.const(1, x.dtype))
+
+    def round_trip(self, x):
+        """Small whole numbers, which every type holds, through another type."""
+        other = self.random.choice(["bool", "uint8", "int16", "bfloat16", "float8_e4m3fn"])
+        source = self.new(x.shape, "int32")
+        return x + topi.cast(topi.cast(topi.cast(source, other), "float32"), x.dtype)
+
     def tame(self, x):
         return (
             topi.tanh(x * tirx.const(0.125, x.dtype))
@@ -195,6 +226,7 @@ class Program:
 
 STEPS = [Program.unary, Program.transpose, Program.slice, Program.pad, Program.concat]
 STEPS += [Program.gather, Program.repeat, Program.triangle, Program.window, Program.scan]
+STEPS += [Program.position, Program.mask, Program.round_trip]
 STEPS += [Program.binary, Program.reshape, Program.reduce, Program.normalize, Program.product] * 2
 
 
@@ -211,8 +243,9 @@ def sources(tensor):
     return {tensor}.union(*map(sources, tensor.op.input_tensors))
 
 
-def draw(random, dtypes=("int32", "int8", "float32")):
-    program = Program(random, random.choice(dtypes), random.random() < 0.35)
+def draw(random, gpu):
+    dtypes = ["int32", "int8", "int16", "float32"] + ["int64", "float64"] * (gpu in WITH_64_BITS)
+    program = Program(random, random.choice(dtypes), random.random() < 0.35, gpu != "webgpu")
     for _ in range(random.randint(2, 8)):
         program.grow()
     return program
@@ -223,15 +256,72 @@ def hold(program, func, gpu, seed):
     typical = {
         name: program.random.choice([1, 16, 700]) for name in roller.PrimFuncNode(func).symbols
     }
-    promise.check(func, gpu, 2, seed, opt_shapes=typical, sizes=sizes, loosen=20)
+    configs = promise.check(func, gpu, 2, seed, opt_shapes=typical, sizes=sizes, loosen=20)
+    promise.compile_for_rocm(func, gpu, configs[0])
 
 
-@settings(max_examples=2 * settings().max_examples)
-@given(st.randoms(use_true_random=True), st.sampled_from(["a100", "t4", "apple-m2", "mi300x"]))
-def test_a_random_program_keeps_the_promise(random, gpu):
-    program = draw(random)
-    note("\n".join(program.steps))
+@pytest.mark.parametrize("gpu", GPUS)
+@settings(max_examples=2 * settings().max_examples // 3)
+@given(st.randoms(use_true_random=True))
+def test_a_random_program_keeps_the_promise(gpu, random):
+    random.seed(f"{random.random()} {gpu}")
+    program = draw(random, gpu)
+    note("\n".join([program.dtype, *program.steps]))
     hold(program, program.finish(), gpu, random.randrange(100))
+
+
+NEST_TYPES = ["bool", "int8", "uint8", "int16", "int32", "uint32", "float16", "float32"]
+NEST_TYPES += ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def random_nest(random, gpu):
+    """Updates in place and writes that may collide, in loops that all call themselves spatial.
+
+    Values pass through int32, and floats hold only small whole numbers, so results are exact.
+    """
+    types = NEST_TYPES + ["int64", "uint64", "float64"] * (gpu in WITH_64_BITS)
+    source, target = random.choice(types), random.choice(types)
+    rows, cols = random.choice([1, 5, 70]), random.choice([3, 8, 67])
+    places = ["vi", "vi", "vi // 2", "0", f"{rows - 1} - vi", f"vi * 3 % {rows}"]
+    row, col = random.choice(places), random.choice(["vj", "vj", "vj // 3", "0", "(vi + vj) % 3"])
+
+    def read(buffer, place, dtype):
+        return (
+            f'T.Cast("int32", T.Cast("float32", {buffer}[{place}]))'
+            if "float" in dtype
+            else (f'T.Cast("int32", {buffer}[{place}])')
+        )
+
+    x, old = read("x", "vi, vj", source), read("y", f"{row}, {col}", target)
+    index = f'T.Cast("int32", T.Cast("{random.choice(["int8", "uint8", "int32"])}", vi * 91 + vj))'
+    extreme = random.choice(["2147483647", "-2147483648"])
+    terms = [x, old, index, f"T.Select({x} > 1, {extreme}, 2)"]
+    value = " ^ ".join(["3", *random.sample(terms, random.randint(1, 3))])
+    value = f'T.Cast("float32", ({value}) >> 1 & 7)' if "float" in target else value
+    test = random.choice(["True", "True", f"{x} > 0", "vj % 2 == 0"])
+    return f"""
+def f(x: T.Buffer(({rows}, {cols}), "{source}"), y: T.Buffer(({rows}, {cols}), "{target}")):
+    for i, j in T.grid({rows}, {cols}):
+        with T.sblock("update"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            if {test}:
+                y[{row}, {col}] = T.Cast("{target}", {value})
+"""
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@given(st.randoms(use_true_random=True))
+def test_a_random_nest_keeps_the_promise(gpu, random):
+    random.seed(f"{random.random()} {gpu}")
+    note(text := random_nest(random, gpu))
+    (config,) = promise.check(func := script(text), gpu, 1, loosen=0, prepare=to_whole_numbers)
+    promise.compile_for_rocm(func, gpu, config)
+
+
+def to_whole_numbers(arrays):
+    for array in arrays:
+        if "float" in str(array.dtype):
+            array[:] = np.round(array.astype("float32") * 2)
 
 
 def subscript(random):

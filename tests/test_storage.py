@@ -6,9 +6,12 @@ import functools
 import json
 import operator
 import re
+from pathlib import Path
 
 import numpy as np
+import promise
 import pytest
+import stored
 
 import roller
 from roller import Config, RollerError, ops
@@ -145,3 +148,13 @@ def test_a_stored_version_1_config_still_loads():
     assert (config.block, config.rstep, config.use_tc) == ([64, 128], [128], True)
     assert config.footprint.total_bytes == (64 + 128) * 128 * 2
     assert config.to_dict() == json.loads(VERSION_1)
+
+
+STORED = json.loads((Path(stored.__file__).parent / "configs_v1.json").read_text())
+
+
+@pytest.mark.parametrize("entry", STORED, ids=lambda e: f"{e['function']} on {e['config']['gpu']}")
+def test_the_first_release_s_configs_still_apply(entry):
+    func, config = stored.functions()[entry["function"]], Config.from_dict(entry["config"])
+    assert config.to_dict() == entry["config"]
+    promise.assert_kept(func, config.gpu, [config], sizes=[{"rows": 37, "n": 101}], loosen=5)

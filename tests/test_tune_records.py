@@ -118,3 +118,11 @@ def test_a_line_cut_anywhere_is_skipped_and_a_whole_but_broken_one_is_not(write)
 def test_a_missing_file_is_an_error(tmp_path):
     with pytest.raises(roller.RollerError, match="Cannot read"):
         emit(records=tmp_path / "typo.jsonl")
+
+
+def test_records_under_a_card_s_architecture_count_until_it_has_its_own(write):
+    first, second, third = emit(3, gpu="rtx-3080")
+    old = [record(first, 9, gpu="sm_86"), record(second, 5, gpu="sm_86")]
+    assert emit(1, gpu="rtx-3080", records=write(*old)) == [second]
+    path = write(*old, record(first, 9), record(third, 7))
+    assert emit(1, gpu="rtx-3080", records=path) == [third]

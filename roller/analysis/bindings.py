@@ -4,7 +4,6 @@ A kernel over the limit is split, with scratch between its parts. What cannot be
 irregular nest, has some of its buffers laid end to end in one pool.
 """
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ from roller.model.value import (
     Buffer,
     Value,
     all_of,
-    binary,
+    any_of,
     conditions,
     load,
     loads,
@@ -132,8 +131,7 @@ def _evaluated_when(values: Iterable[Value]) -> dict[Value, Value]:
             own = conditions(value) if value.op in ("Select", "And", "Or") else None
             for position, child in enumerate(value.children()):
                 pending.append((child, all_of((path, own[position])) if own else path))
-    either = functools.partial(binary, "Or")
-    return {v: TRUE if TRUE in p else functools.reduce(either, p) for v, p in paths.items()}
+    return {value: any_of(list(ways)) for value, ways in paths.items()}
 
 
 def pools(kernels: Sequence[Kernel], params: Sequence[Buffer], backend: Backend) -> Pooled:

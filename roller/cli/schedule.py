@@ -74,13 +74,15 @@ def schedule(
 
 
 def _stored(path: Path, names: Collection[str], gpu: "GPU") -> dict[str, "Config"]:
+    from roller.hardware.catalog import stored_names
+
     data = files.read_json(path)
     try:
         configs = _by_function(data, names)
     except RollerError as error:
         raise RollerError(f"{path}: {error}") from None
     for config in configs.values():
-        if config.gpu != gpu.name:
+        if config.gpu not in stored_names(gpu.name):
             raise RollerError(
                 f"{path} was made for {config.gpu}, and may not fit {gpu.name}. "
                 f"Give --gpu {config.gpu}, or emit it again."

@@ -10,6 +10,8 @@ from typing import Any
 from roller import dtypes
 from roller.model.index import Env, Index, Variable, coarsen, free_in, product, ravel
 
+_LONGEST_CHAIN = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -157,6 +159,31 @@ def select(condition: Value, then: Value, otherwise: Value) -> Value:
     if condition.op == "const":
         return then if condition.data else otherwise
     return Value("Select", then.dtype, (condition, then, otherwise))
+
+
+def balanced(choice: Value) -> Value:
+    """A long chain of choices, such as a concatenation, as one choice between its two halves.
+
+    Each choice nests a branch, and shader compilers allow only some dozens of levels.
+    """
+    chain, rest = [], choice
+    while rest.op == "Select":
+        chain.append(rest)
+        rest = rest.args[2]
+    if len(chain) <= _LONGEST_CHAIN:
+        return choice
+    half = chain[: len(chain) // 2]
+    first: Value = half[-1].args[1]
+    for link in half[-2::-1]:
+        first = select(link.args[0], link.args[1], first)
+    return select(any_of([link.args[0] for link in half]), first, half[-1].args[2])
+
+
+def any_of(conditions: Sequence[Value]) -> Value:
+    if TRUE in conditions or len(conditions) == 1:
+        return TRUE if TRUE in conditions else conditions[0]
+    middle = len(conditions) // 2
+    return binary("Or", any_of(conditions[:middle]), any_of(conditions[middle:]))
 
 
 def at_least_zero(index: Index) -> Value:

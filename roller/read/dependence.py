@@ -1,13 +1,12 @@
 """Whether a nest is one formula, and which of its loops may run in any order."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from roller.model.function import Block, Search
 from roller.model.index import Atom, Axis, Index, Term, Variable, constant, ravel
 from roller.model.statements import Store
-from roller.model.value import TRUE, Buffer, Value, all_of, binary, load, loads
+from roller.model.value import TRUE, Buffer, Value, all_of, any_of, load, loads
 from roller.read.collisions import collide
 from roller.read.nest import Nest
 
@@ -112,8 +111,7 @@ def _search(nest: Nest, parallel: tuple[Axis, ...]) -> Search | None:
     carries = nest.private or nest.left_early or nest.has_while or nest.bound
     if carries or axis not in nest.fixed or _rereads(stores, _evaluated(nest)):
         return None
-    paths = [all_of(write.conditions) for write in nest.writes]
-    return Search(axis, functools.reduce(functools.partial(binary, "Or"), paths))
+    return Search(axis, any_of([all_of(write.conditions) for write in nest.writes]))
 
 
 def _evaluated(nest: Nest) -> list[Value]:

@@ -55,6 +55,7 @@ class Kernel(NamedTuple):
     grid: Dims | None = None
     registers: int | None = None  # a thread's; only Roller's configs have an estimate
     doubts: tuple[str, ...] = ()  # why it cannot be said to fit
+    warnings: tuple[str, ...] = ()
 
     @property
     def smem_bytes(self) -> int | None:
@@ -156,6 +157,7 @@ def judge(function: str, kernel: Kernel, gpu: GPU, origin: Origin) -> Row:
         buffers=kernel.buffers,
         limits=_limits(kernel, gpu),
         doubts=kernel.doubts,
+        warnings=kernel.warnings,
     )
 
 

@@ -1,7 +1,7 @@
 """Reads the kernels of a scheduled function from TVM's own lowering."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tvm
@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from roller.hardware import GPU
+from roller.idle import idle_launch
 from roller.read.bounds import Scope, launch_sites, unbounded
 from roller.read.ir import Refused, attempting, nodes
 from roller.report import features, shared
@@ -116,9 +117,10 @@ class Scheduled:
             doubts.append(unbounded(scope.open_symbols(unknown)))
         shape = _dims(sizes, "threadIdx"), _dims(sizes, "blockIdx")
         dynamic_bytes = sizes.get(_DYNAMIC_BYTES, 0)
-        return Kernel(
-            str(name.value), buffers, static_bytes, dynamic_bytes, *shape, doubts=tuple(doubts)
-        )
+        kernel = Kernel(str(name.value), buffers, static_bytes, dynamic_bytes, *shape)
+        threads, iterations = product(shape[0] + shape[1]), partial(_iterations, func.body, inside)
+        slow = threads and idle_launch(kernel.name, threads, iterations, gpu)
+        return kernel._replace(doubts=tuple(doubts), warnings=(slow,) if slow else ())
 
     def _build_doubts(self, func: Any, allocated: list[Any], gpu: GPU) -> list[str]:
         """Why a kernel that lowers would still not compile."""
@@ -132,6 +134,15 @@ class Scheduled:
         except Refused as refusal:
             return [str(refusal)]
         return []
+
+
+def _iterations(stmt: Any, scope: Scope) -> int:
+    """Of the longest chain of nested loops. A loop of unknown length counts once."""
+    parts = getattr(stmt, "seq", None) or [
+        part for name in ("body", "then_case", "else_case") if (part := getattr(stmt, name, None))
+    ]
+    inner = max((_iterations(part, scope) for part in parts), default=1)
+    return inner * (scope.largest(stmt.extent) or 1) if isinstance(stmt, tirx.For) else inner
 
 
 def _dims(sizes: Mapping[str, int | None], prefix: str) -> Dims:

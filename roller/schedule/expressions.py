@@ -11,12 +11,13 @@ from tvm import tirx
 from roller import dtypes
 from roller.config import Backend
 from roller.model.index import Atom, Index, Symbol, Variable, as_index
-from roller.model.value import Value
+from roller.model.value import Value, balanced
 from roller.schedule import intrinsics, narrow, unpack
 from roller.schedule.bits import Tir as Tir
 from roller.schedule.bits import word, wrapped
 
 INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = float(np.finfo("float32").max)
 
 _TERMS = {
     "div": tirx.FloorDiv,
@@ -135,14 +136,14 @@ class Expressions(ABC):
             return unpacked
         if op == "Cast":
             return self._cast(value.args[0], value.dtype)
+        if op == "Select":
+            return tirx.if_then_else(*map(self.value, balanced(value).args))
         args = [self.value(arg) for arg in value.args]
         if _calls(value, "popcount", "clz"):
             bits = dtypes.bits(value.args[0].dtype)
             return as_type(intrinsics.count_bits(value.data, bits, args[0], kind), dtype)
         if op == "call":
             return intrinsics.call(value.data, dtype, args, kind)
-        if op == "Select":
-            return tirx.if_then_else(*args)
         return intrinsics.operation(op, value.dtype, args, kind)
 
     def _rounds(self, value: Value) -> bool:
@@ -164,7 +165,7 @@ class Expressions(ABC):
         if dtypes.bits(dtype) < 32 and self.in_kernel and _is_uniform(source):
             # TVM would compute it on the host, and then fail to pass so short a type.
             expr = self.uniform(source, expr)
-        if "int" not in dtype or dtypes.bits(dtype) >= dtypes.bits(computed):
+        if "int" not in dtype or dtypes.bits(dtype) >= 32:
             return as_type(expr, computed)
         whole = as_type(expr, "int32") if dtypes.is_float(source.dtype) else expr
         return intrinsics.narrowed(whole, dtype, computed)
@@ -263,10 +264,12 @@ def _prints_exactly(number: float, dtype: str, kind: str) -> bool:
     """Whether the literal that TVM prints compiles, and to this number.
 
     CUDA's doubles get 15 decimal places, and floats in other languages seven digits. TVMScript
-    cannot read back a uint64 of 2^63 or more.
+    cannot read back a uint64 of 2^63 or more, or a float64 beyond float32.
     """
     if not dtypes.is_float(dtype):
         return number < 2**63 and (kind != "webgpu" or number != -(2**31))
+    if _FLOAT32_MAX < abs(number) < math.inf:
+        return False
     if kind in ("rocm", "vulkan"):
         return True
     if not math.isfinite(number):

@@ -64,10 +64,14 @@ def operation(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:
 
 
 def narrowed(value: Tir, dtype: str, computed: str) -> Tir:
-    """An integer wrapped to `dtype`, which the back end computes as `computed`."""
-    if dtypes.bits(dtype) >= dtypes.bits(computed):
-        return value.astype(computed)
-    return wrapped(value.astype(computed), dtypes.bits(dtype))
+    """An integer wrapped to the 8 or 16 bits of `dtype`, which is computed as `computed`.
+
+    A bare cast would do in C, but TVM takes it not to wrap, and aborts on a constant that does.
+    """
+    bits, given = dtypes.bits(dtype), str(value.ty.dtype)
+    value = value.astype("int32") if dtypes.bits(given) < 32 else value
+    low = value & tirx.const((1 << bits) - 1, value.ty.dtype)
+    return (low if dtype.startswith("u") else wrapped(low.astype("int32"), bits)).astype(computed)
 
 
 def call(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:

@@ -28,6 +28,10 @@ from roller.schedule.arrays import Arrays
 from roller.schedule.bits import word
 from roller.schedule.expressions import INT32_MAX, Tir, as_type, integer, new_var
 
+# LLVM turns a short private array into one wide vector, which it copies whole at each branch, or
+# else moves it to LDS. A long one it splits into single registers, and drops the unused.
+_AMDGPU_PADDING_BYTES = 1024
+
 Place: TypeAlias = tuple[Buffer, Index]
 
 
@@ -71,8 +75,12 @@ class Writer(Arrays):
 
     def allocate(self, buffers: Iterable[Buffer], scope: str = "local") -> None:
         for buffer in sorted(buffers, key=lambda buffer: buffer.name):
-            self._arrays[buffer] = self._declare(buffer.name, buffer.dtype, buffer.size, scope)
+            pads = self.backend.kind == "rocm" and scope == "local" and buffer.size != 1
+            size = buffer.size + pads * _AMDGPU_PADDING_BYTES // dtypes.itemsize(buffer.dtype)
+            self._arrays[buffer] = self._declare(buffer.name, buffer.dtype, size, scope)
             self._declarations.append(tirx.AllocBuffer(self._arrays[buffer]))
+            if pads:  # or TVM would trim it
+                self._declarations.append(tirx.Evaluate(tirx.isnullptr(self.data(buffer))))
 
     def shared(self, footprint: Footprint) -> dict[str, tuple[Buffer, int]]:
         """Allocate exactly a footprint. Each buffer is an array and an offset into it."""

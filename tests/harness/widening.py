@@ -2,7 +2,7 @@
 
 That back end reads an e4m3 zero as 2^-7, so 8-bit floats are kept in float32 and rounded
 explicitly wherever the function casts to one. It also lacks the C
-library's functions in float16.
+library's functions in float16, and aborts on a constant that wraps in a cast.
 """
 
 import re
@@ -15,6 +15,7 @@ from tvm import tirx
 
 from .lowering import op_name
 
+SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")
 EXPONENT_BITS = 0x7F800000
 C_LIBRARY = re.compile(r"tirx\.(erf|log1p|a?(sin|cos|tan)h?|atan2|hypot|copysign)")
 
@@ -39,6 +40,9 @@ def _rounded(value, dtype: str):
 def widen_function(func):
     def cast(expr):
         dtype = str(expr.ty.dtype)
+        if dtype in SHORT_INTEGERS and str(expr.value.ty.dtype) in ("int32", "int64"):
+            least, mask = (int(n) for n in (np.iinfo(dtype).min, 2 ** np.iinfo(dtype).bits - 1))
+            return (((expr.value & mask) ^ -least) + least).astype(dtype)
         return _rounded(expr.value, dtype) if _is_float8(dtype) else expr
 
     def call(expr):
