@@ -42,7 +42,11 @@ class ElementwisePolicy(Policy):
         ]
 
     def candidates(self, gpu: GPU, pins: Pins) -> Knobs:
-        widths = [min(width, 16) for _, width, _ in self.widths]
+        words = [self.backend.per_word(stream.buffer.dtype) for stream, _, _ in self.widths]
+        widths = [
+            min(width, per_word if per_word > 1 else 16)
+            for (_, width, _), per_word in zip(self.widths, words, strict=True)
+        ]
         # Nothing is gained by a vector too short for the widest access to the largest stream.
         _, narrowest = max(zip([s.nbytes for s, _, _ in self.widths], widths, strict=True))
         least = max(1 if pins.cols or len(self.reads) > 8 else narrowest, self.kernel.per_word)

@@ -48,18 +48,22 @@ def assert_exact(func, gpu, config):
     return mod
 
 
-def assert_compiles(mod, gpu, config, spills=False):
-    """AMDGPU code has the bytes, fenced barriers and room for its threads, in both builds."""
+def assert_compiles(mod, gpu, config, ordinary=True):
+    """AMDGPU code has the bytes, fenced barriers and room for its threads, in both builds.
+
+    A function that is not `ordinary` may spill, or compute values that the compiler drops.
+    """
     target = roller.get_gpu(gpu).target
     launches = harness.lowering.launches(*harness.lowering.lower(mod, target))
     for beside in (False, True):
         kernels = harness.amdgpu.build(mod, target, beside)
-        assert max(k.lds_bytes for k in kernels.values()) == config.footprint.total_bytes
+        lds_bytes, said = max(k.lds_bytes for k in kernels.values()), config.footprint.total_bytes
+        assert lds_bytes == said if ordinary else lds_bytes <= said
         for launch in launches:
             kernel = kernels[launch.kernel]
             assert kernel.max_threads == (1024 if beside else 256) >= launch.threads
             assert not kernel.unfenced
-            assert spills or not kernel.spills, kernel
+            assert not (ordinary and kernel.spills), kernel
 
 
 def assert_kept(func, gpu, configs, sizes=({},), loosen=1, prepare=None):
@@ -104,6 +108,6 @@ def run(func, gpu, arrays, **pins):
 
 
 def compile_for_rocm(func, gpu, config):
-    """After a run in the simulator, which does not use ROCm's compiler. Odd functions may spill."""
+    """After a run in the simulator, which does not use ROCm's compiler."""
     if roller.get_gpu(gpu).kind == "rocm" and harness.amdgpu.is_installed():
-        assert_compiles(roller.apply_config(func, config).mod, gpu, config, spills=True)
+        assert_compiles(roller.apply_config(func, config).mod, gpu, config, ordinary=False)

@@ -48,6 +48,13 @@ def test_a_reduction_packs_its_results_afterwards(dtype):
         promise.assert_close(program.run(arrays), harness.reference(func, arrays))
 
 
+def test_a_gather_of_bytes_keeps_its_indices():
+    """TVM would put the bytes in the registers of the indices, and clear them first."""
+    table, ids = te.placeholder((3,), "int8"), te.placeholder((6,), "int32")
+    out = te.compute((18,), lambda i: table[ids[i % 6] % 3])
+    promise.check(te.create_prim_func([table, ids, out]), "webgpu")
+
+
 def test_a_pinned_tile_keeps_words_whole():
     func = apply(lambda x: to("int8", x), (9, 10))
     promise.check(func, "webgpu", 1, pins={"block": [2, 10]})

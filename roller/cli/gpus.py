@@ -51,6 +51,8 @@ def gpus(
         _name_fleets(query, fleet)
     else:
         _describe(found[0])
+    if any(gpu.kind == "vulkan" for gpu in found):
+        common.note("TVM's wheel cannot build for Vulkan. That takes your own build of TVM.")
 
 
 def instruction_table(instructions: Iterable["MatrixInstruction"]) -> "Table":

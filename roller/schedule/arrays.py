@@ -133,6 +133,13 @@ class Arrays(Expressions):
         field = as_type(whole >> self.shift(buffer, offset), self.backend.held_as(buffer.dtype))
         return wrapped(field, dtypes.bits(buffer.dtype))
 
+    def other_fields(self, buffer: Buffer, offset: Index) -> Tir:
+        """The mask of a word without one element."""
+        mask, shift = (1 << dtypes.bits(buffer.dtype)) - 1, self.shift(buffer, offset)
+        if isinstance(shift, tirx.IntImm):
+            return word(~(mask << shift.value) % 2**32)
+        return (word(mask) << shift) ^ word(2**32 - 1)
+
     def packed(self, buffer: Buffer, held: Tir, offset: Index) -> Tir:
         """A word with one element of a packed buffer, and zeros for the others."""
         mask = word((1 << dtypes.bits(buffer.dtype)) - 1)

@@ -11,7 +11,8 @@ from roller.schedule.writer import Writer
 def write(w: Writer, policy: Policy, plan: Plan) -> None:
     tiling, stores = policy.tilings(plan.block, plan.rstep).cols, policy.kernel.stores
     item, lane = Axis("item", plan.inner[1] // plan.vector), Axis("lane", plan.vector)
-    with w.launch(tiling.count, plan.threads) as (block, thread):
+    # Two blocks may store the same values, but must not update the same words.
+    with w.launch(tiling.count, plan.threads, exact=policy.kernel.per_word > 1) as (block, thread):
         offset = (item.index * plan.threads + thread) * plan.vector + lane.index
         env, inside = tiling.at(block, offset)
         if lane not in inside.free or not tiling.is_run or tiling.length % plan.vector:

@@ -77,6 +77,8 @@ class Expressions(ABC):
         for atom, c in sorted(index.terms.items(), key=lambda term: term[1] < 0):
             term = as_type(self._atom(atom), dtype)
             weight = c if total is None else abs(c)
+            if dtype == "int32" and abs(weight) > INT32_MAX:  # only the low bits count
+                weight = (weight + 2**31) % 2**32 - 2**31
             term = term if weight == 1 else tirx.Mul(term, integer(weight, dtype))
             total = term if total is None else (tirx.Add if c > 0 else tirx.Sub)(total, term)
         if total is None:

@@ -25,7 +25,6 @@ from roller.model.index import (
 from roller.model.statements import Loop
 from roller.model.value import FALSE, TRUE, Buffer, Value, all_of, at_least_zero
 from roller.schedule.arrays import Arrays
-from roller.schedule.bits import word
 from roller.schedule.expressions import INT32_MAX, Tir, as_type, integer, new_var
 
 # LLVM turns a short private array into one wide vector, which it copies whole at each branch, or
@@ -79,8 +78,8 @@ class Writer(Arrays):
             size = buffer.size + pads * _AMDGPU_PADDING_BYTES // dtypes.itemsize(buffer.dtype)
             self._arrays[buffer] = self._declare(buffer.name, buffer.dtype, size, scope)
             self._declarations.append(tirx.AllocBuffer(self._arrays[buffer]))
-            if pads:  # or TVM would trim it
-                self._declarations.append(tirx.Evaluate(tirx.isnullptr(self.data(buffer))))
+            if scope.startswith("shared") or (scope == "local" and buffer.size != 1):
+                self._pins.append(tirx.Evaluate(tirx.isnullptr(self.data(buffer))))
 
     def shared(self, footprint: Footprint) -> dict[str, tuple[Buffer, int]]:
         """Allocate exactly a footprint. Each buffer is an array and an offset into it."""
@@ -136,9 +135,7 @@ class Writer(Arrays):
         return alias
 
     def _allocate_shared(self, name: str, dtype: str, nbytes: int, scope: str) -> Buffer:
-        array = self.registers(name, dtype, nbytes // dtypes.itemsize(dtype), scope)
-        self._pins.append(tirx.Evaluate(tirx.isnullptr(self.data(array))))
-        return array
+        return self.registers(name, dtype, nbytes // dtypes.itemsize(dtype), scope)
 
     # Statements.
 
@@ -159,7 +156,7 @@ class Writer(Arrays):
         """Store a value. In a packed buffer, no other thread may write the same word."""
         expr, offset = self.held(value) if isinstance(value, Value) else value, as_index(offset)
         if (per_word := self.per_word(buffer)) > 1:
-            others = self.packed(buffer, word(2**32 - 1), offset) ^ word(2**32 - 1)
+            others = self.other_fields(buffer, offset)
             expr = self.vector(buffer, offset // per_word, 1) & others | self.packed(
                 buffer, expr, offset
             )
@@ -349,7 +346,8 @@ class Writer(Arrays):
             # Told only the block's size, ptxas chases occupancy: it serialises loads and spills.
             bound = "tirx.launch_bounds_min_blocks_per_sm"
             body = tirx.AttrStmt(integer(0), bound, integer(1), body)
-        # Naming a shared array at both ends keeps TVM from shrinking it or merging it with another.
+        # Naming an array at both ends keeps TVM from shrinking it or merging it with another. It
+        # would even let a gather overwrite its own indices.
         return _sequence([*self._declarations, *self._pins, body, *self._pins])
 
 
