@@ -3,7 +3,7 @@
 import promise
 import pytest
 from programs import apply
-from tvm import topi
+from tvm import te, topi
 
 import roller
 from roller import ops
@@ -41,3 +41,19 @@ def test_no_config_has_more_threads_than_a_build_away_from_the_gpu_allows():
 def test_a_processor_that_would_end_the_process_is_refused(arch):
     with pytest.raises(roller.RollerError, match="cannot compile for gfx"):
         roller.emit_configs(apply(topi.exp, (8,)), arch)
+
+
+@pytest.mark.parametrize("accumulator", ["int8", "int32"])
+def test_a_sum_of_products_that_is_cut_to_a_byte(accumulator):
+    """LLVM's search for dot products crashes on one of 8 bits."""
+    k = te.reduce_axis((0, 16))
+
+    def product(a, b):
+        wide = te.compute(
+            (300,), lambda j: te.sum(a[k].astype(accumulator) * b[j, k].astype(accumulator), k)
+        )
+        return topi.cast(wide, "int8")
+
+    func = apply(product, (16,), (300, 16), dtype="int8")
+    for config in promise.check(func, "mi300x", 4):
+        promise.assert_compiles(roller.apply_config(func, config).mod, "mi300x", config)

@@ -38,9 +38,10 @@ def bind(function: Callable[..., Tir], *args: Tir) -> Tir:
 
 def wrapped(value: Tir, bits: int) -> Tir:
     """The low bits of an int32 or a uint32, extended as its sign says."""
-    dtype = str(value.ty.dtype)
-    low = value & tirx.const((1 << bits) - 1, dtype)
-    if dtype.startswith("u"):
-        return low
-    sign = tirx.const(1 << bits - 1, dtype)
-    return (low ^ sign) - sign
+    low = value & tirx.const((1 << bits) - 1, value.ty.dtype)
+    return low if value.ty.dtype == "uint32" else extended(low, bits)
+
+
+def extended(low: Tir, bits: int) -> Tir:
+    """The sign extension of an int32 with only so many bits."""
+    return (low ^ (1 << bits - 1)) - (1 << bits - 1)

@@ -170,7 +170,7 @@ class Expressions(ABC):
         if "int" not in dtype or dtypes.bits(dtype) >= 32:
             return as_type(expr, computed)
         whole = as_type(expr, "int32") if dtypes.is_float(source.dtype) else expr
-        return intrinsics.narrowed(whole, dtype, computed)
+        return intrinsics.narrowed(whole, dtype, computed, self.backend.kind)
 
     def _constant(self, number: float, dtype: str) -> Tir:
         computed = self.backend.computed_as(dtype)

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from roller import dtypes
 from roller.schedule import libm
-from roller.schedule.bits import Tir, bind, let, wrapped
+from roller.schedule.bits import Tir, bind, extended, let, wrapped
 
 _HALF = ("float16", "bfloat16")
 # CUDA has these for 16-bit types. The rest go through float32, as they do on a CPU.
@@ -43,6 +43,7 @@ _ON_BOOLS: dict[str, Callable[..., Tir]] = {
     **dict.fromkeys(("BitwiseXor", "Add", "Sub"), _differ),
     "BitwiseNot": tirx.Not,
 }
+_LOW_BYTE = 0x0C0C0C00  # as a selector of v_perm_b32, in which 12 gives a zero
 _MAY_WRAP = ("Add", "Sub", "Mul", "LShift", "BitwiseNot", "Div", "Mod", "FloorDiv", "FloorMod")
 _COMPARISONS = ("LT", "LE", "GT", "GE", "EQ", "NE")
 
@@ -59,11 +60,11 @@ def operation(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:
     if op in _MAY_WRAP and "int" in dtype and dtypes.bits(dtype) < 32:
         # C promotes short integers, so their results would not wrap before they are next used.
         wide = "uint32" if dtype.startswith("u") else "int32"
-        return narrowed(getattr(tirx, op)(*(arg.astype(wide) for arg in args)), dtype, given)
+        return narrowed(getattr(tirx, op)(*(arg.astype(wide) for arg in args)), dtype, given, kind)
     return getattr(tirx, op)(*args)
 
 
-def narrowed(value: Tir, dtype: str, computed: str) -> Tir:
+def narrowed(value: Tir, dtype: str, computed: str, kind: str) -> Tir:
     """An integer wrapped to the 8 or 16 bits of `dtype`, which is computed as `computed`.
 
     A bare cast would do in C, but TVM takes it not to wrap, and aborts on a constant that does.
@@ -71,7 +72,11 @@ def narrowed(value: Tir, dtype: str, computed: str) -> Tir:
     bits, given = dtypes.bits(dtype), str(value.ty.dtype)
     value = value.astype("int32") if dtypes.bits(given) < 32 else value
     low = value & tirx.const((1 << bits) - 1, value.ty.dtype)
-    return (low if dtype.startswith("u") else wrapped(low.astype("int32"), bits)).astype(computed)
+    if (kind, bits) == ("rocm", 8):
+        # LLVM would narrow the arithmetic to bytes, and crashes on a sum of their products.
+        whole = value.astype("int32")
+        low = tirx.call_llvm_pure_intrin("int32", "llvm.amdgcn.perm", whole, whole, _LOW_BYTE)
+    return (low if dtype.startswith("u") else extended(low.astype("int32"), bits)).astype(computed)
 
 
 def call(op: str, dtype: str, args: Sequence[Tir], kind: str) -> Tir:

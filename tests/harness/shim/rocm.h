@@ -27,6 +27,15 @@ template <class T> T llvm_ctlz(T x, bool) { return x ? __builtin_clzll(x) - (64 
 #define llvm_fmuladd llvm_fma
 #define llvm_roundeven llvm_nearbyint
 #define llvm_ctpop popcount
+inline int llvm_amdgcn_perm(uint high, uint low, uint selectors) {
+  uint result = 0;
+  for (int i = 0; i < 4; ++i) {
+    uint pick = selectors >> 8 * i & 255;
+    if (pick < 8) result |= (((ulong(high) << 32 | low) >> 8 * pick) & 255) << 8 * i;
+    else if (pick != 12) sim::unsupported("a selector of v_perm_b32 other than a byte or zero");
+  }
+  return result;
+}
 inline int llvm_amdgcn_sdot4(int a, int b, int c, bool) { return __dp4a(a, b, c); }
 
 // What LLVM can do to vectors and CUDA cannot, but the printer writes all the same.
