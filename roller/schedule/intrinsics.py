@@ -75,7 +75,7 @@ def narrowed(value: Tir, dtype: str, computed: str, kind: str) -> Tir:
     if (kind, bits) == ("rocm", 8):
         # LLVM would narrow the arithmetic to bytes, and crashes on a sum of their products.
         whole = value.astype("int32")
-        low = tirx.call_llvm_pure_intrin("int32", "llvm.amdgcn.perm", whole, whole, _LOW_BYTE)
+        low = tirx.call_llvm_pure_intrin("int32", "llvm.amdgcn.perm", 0, whole, _LOW_BYTE)
     return (low if dtype.startswith("u") else extended(low.astype("int32"), bits)).astype(computed)
 
 
