@@ -3,7 +3,7 @@
 import functools
 from dataclasses import fields
 
-from roller.errors import RollerError
+from roller.errors import UnsupportedError
 from roller.hardware.catalog import plain_arch
 from roller.hardware.gpu import GPU
 
@@ -48,7 +48,7 @@ def as_built(gpu: GPU) -> GPU:
 def require_compiler(gpu: GPU) -> None:
     """Refuse a GPU for which a build would abort."""
     if gpu.kind == "rocm" and plain_arch(gpu.arch) not in _AMDGPU_PROCESSORS:
-        raise RollerError(
+        raise UnsupportedError(
             f"TVM's LLVM cannot compile for {gpu.arch}, and ends the process if asked to. "
             "Name an architecture that it knows, such as gfx90a, gfx942 or gfx1100."
         )

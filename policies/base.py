@@ -17,7 +17,7 @@ from roller.footprint import Footprint, Ints, SharedBuffer, place
 from roller.hardware import GPU
 from roller.model.function import Sizes
 from roller.model.index import Axis, Index, product, ravel
-from roller.model.value import Value, all_of
+from roller.model.value import Buffer, Value, all_of
 from roller.policies.latency import Estimate
 from roller.policies.tiling import Tiling
 
@@ -128,9 +128,18 @@ class Policy(ABC):
         """How many blocks may share one reduction."""
         return 1
 
+    @property
+    def partial_dtypes(self) -> Sequence[str]:
+        """The types of what each part of a split leaves, for one point of the output."""
+        return ()
+
     def partial_bytes(self) -> int:
-        """The global scratch that each part of a split takes, for one point of the output."""
-        return 0
+        return sum(map(dtypes.itemsize, self.partial_dtypes))
+
+    def parts(self, plan: Plan) -> tuple[Buffer, ...]:
+        """The global scratch of a split."""
+        size = self.tilings(plan.block, plan.rstep).points * plan.split
+        return tuple(Buffer("parts", t, (size,)) for t in self.partial_dtypes if plan.split > 1)
 
     def raster(self, gpu: GPU, k: Knobs) -> Ints:
         return 1

@@ -178,8 +178,9 @@ class ReductionPolicy(Policy):
             return 1
         return np.minimum(ceil(self.depth_count, k.step), FAN_IN * k.reduce_threads)
 
-    def partial_bytes(self) -> int:
-        return sum(map(dtypes.itemsize, self.carriers))
+    @property
+    def partial_dtypes(self) -> list[str]:
+        return self.carriers
 
     def buffers(self, k: Knobs) -> list[SharedBuffer]:
         parts = k.reduce_threads // self.shuffled(k)

@@ -134,8 +134,9 @@ class TiledPolicy(Policy):
     def max_split(self, k: Knobs) -> Ints:
         return np.minimum(self.depth_count // (4 * k.step), MAX_SPLIT)
 
-    def partial_bytes(self) -> int:
-        return dtypes.itemsize(self.partial_dtype)
+    @property
+    def partial_dtypes(self) -> list[str]:
+        return [self.partial_dtype]
 
     @property
     def partial_dtype(self) -> str:

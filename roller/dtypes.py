@@ -17,6 +17,11 @@ def bits(dtype: str) -> int:
     return int(match[1]) * int(match[2] or 1)
 
 
+def storage_bits(dtype: str) -> int:
+    """As `bits`, for the types of a lowered function's buffers, which may hold pointers."""
+    return 64 if dtype == "handle" else bits(dtype)
+
+
 def itemsize(dtype: str) -> int:
     return -(-bits(dtype) // 8)
 

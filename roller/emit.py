@@ -18,6 +18,7 @@ from roller.hardware import GPU, GPULike, as_built, get_gpu
 from roller.idle import Idle, idle_kernel, may_idle
 from roller.model.function import Sizes
 from roller.model.index import Index
+from roller.model.value import Buffer
 from roller.node import PrimFuncNode, Tile, as_node, work
 from roller.policies import Policy, policies_for, policy_of
 from roller.policies.ranking import Request, Scored, best_plans, plainest, score
@@ -191,16 +192,20 @@ class Launch(NamedTuple):
     footprint: Footprint
     registers: int
     blocks: Index  # in terms of the symbols
+    parts: tuple[Buffer, ...]  # the scratch of a split reduction
 
 
 def launches(node: PrimFuncNode, config: Config) -> list[Launch]:
     """The launches that a config makes, in order."""
     found = []
     for policy, plan in policies(node, config):
+        parts = policy.parts(plan)
         for blocks, threads, staged in policy.launches(plan):
             grid = grid_at(blocks, policy.sizes, config.backend)
             footprint = plan.footprint if staged else Footprint()
-            found.append(Launch(policy.kernel, threads, grid, footprint, plan.registers, blocks))
+            found.append(
+                Launch(policy.kernel, threads, grid, footprint, plan.registers, blocks, parts)
+            )
     return found
 
 

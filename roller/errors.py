@@ -12,6 +12,10 @@ class DoesNotFitError(RollerError):
     """Every tiling with the pinned choices is over one of the GPU's limits, or is not legal."""
 
 
+class UnsupportedError(RollerError):
+    """The GPU or its back end lacks something that the function needs, however it is scheduled."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> RollerError:
     """The error for a name that is not among the known ones, with the nearest of them."""
     choices = list(known)

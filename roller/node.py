@@ -13,7 +13,7 @@ from roller.analysis.program import for_backend
 from roller.config import Backend
 from roller.errors import RollerError, unknown
 from roller.footprint import Footprint, SharedBuffer, place
-from roller.model.function import Function, Sizes
+from roller.model.function import DEFAULT_SYMBOL_SIZE, Function, Sizes
 from roller.model.index import Axis
 from roller.model.value import Buffer, Value, loads
 from roller.read import read
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     import networkx as nx
 
 Tile: TypeAlias = Sequence[int] | Mapping[str, int]
-DEFAULT_SYMBOL_SIZE = 512
 _MAX_PADDING = 2**20
 
 

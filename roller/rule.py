@@ -47,7 +47,10 @@ class RollerRule(ScheduleRule):  # type: ignore[misc]
             return Fallback().apply(func, target or gpu.target, tunable)
         if found := idle(node, configs[0], gpu):
             sizes = dict(configs[0].sizes)
-            if wider_by_dlight(node, found, sizes, target or gpu.target) is not None:
+            wider = wider_by_dlight(node, found, sizes, target or gpu.target)
+            if wider is not None and gpu.kind == "rocm":  # the next rule's barriers would race
+                return [tvm.s_tir.Schedule(wider)] if tunable else tvm.s_tir.Schedule(wider)
+            if wider is not None:
                 logger.info("Declined %s: %s", name, found.finding)
                 return None
             logger.warning("In %s, %s", name, found)

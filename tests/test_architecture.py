@@ -19,7 +19,7 @@ STAGES = [
     ["read"],
     ["analysis"],
     ["policies"],
-    ["node", "records", "tensorcore", "emit"],
+    ["node", "records", "tensorcore", "emit", "idle"],
     ["schedule"],
 ]  # everything else is an entry point
 WITHOUT_TVM = ("model", "analysis", "policies", "footprint", "config", "emit")

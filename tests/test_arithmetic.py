@@ -153,6 +153,54 @@ def widths(func):
     return [launch.threads * launch.grid[0] for launch in launches]
 
 
+@pytest.mark.parametrize("place", ["v % 32", "v % m", "v // 100 * 32 + v % 100"])
+def test_a_collision_is_found_at_large_and_unequal_sizes(place):
+    func = script(f"""
+def f(a: T.handle, b: T.handle):
+    n, m = T.int32(), T.int32()
+    x, y = T.match_buffer(a, (n,), "float32"), T.match_buffer(b, (m,), "float32")
+    for i in range(n):
+        with T.sblock("b"):
+            v = T.axis.spatial(n, i)
+            y[{place}] = x[v]
+""")
+    assert widths(func) == [1]
+
+
+def test_a_collision_is_found_in_a_triangle():
+    func = script("""
+def f(x: T.Buffer((40, 40), "float32"), y: T.Buffer((80,), "float32")):
+    for i in T.parallel(40):
+        for j in range(i):
+            y[i + j] = x[i, j]
+""")
+    assert widths(func) == [1]
+
+
+UNREACHED = {
+    "a zero divisor": (
+        "float32",
+        lambda x, i: tirx.if_then_else(i > 0, x / i.astype("float32"), x),
+    ),
+    "a zero integer divisor": ("int32", lambda x, i: tirx.if_then_else(i > 0, x // i, x)),
+    "a negative unsigned": ("uint32", lambda x, i: x ^ (i - 2).astype("uint32")),
+    "a shift into the sign": ("int32", lambda x, i: x & (tirx.const(1) << (i + 28))),
+    "an overflow": ("float16", lambda x, i: tirx.min(x, (i * 30000).astype("float16"))),
+    "an index's logarithm": ("float32", lambda x, i: tirx.max(x, tirx.log(i.astype("float32")))),
+    "zero's logarithm": ("float32", lambda x, i: tirx.max(x, tirx.log(tirx.const(0.0)))),
+}
+
+
+@pytest.mark.parametrize("gpu", ["webgpu", "apple-m2"])
+@pytest.mark.parametrize("name", UNREACHED)
+def test_a_compiler_does_not_fold_what_it_would_refuse(name, gpu):
+    dtype, formula = UNREACHED[name]
+    func = apply(
+        lambda x: te.compute((5, 4), lambda p, i: formula(x[p, i], i)), (5, 4), dtype=dtype
+    )
+    promise.assert_kept(func, gpu, roller.emit_configs(func, gpu, 1))
+
+
 def test_a_collision_is_found_far_into_a_long_loop():
     assert widths(declared_spatial("y[vi % 3000000] = vi", 3000001, 3000000)) == [1]
 

@@ -94,9 +94,9 @@ def test_the_tile_map_agrees_with_emitting_each_tile():
         assert cell.smem_bytes >= (rows + columns) * 64 * 2 * 3
 
 
-def test_an_open_symbol_leaves_the_grid_unknown():
+def test_an_open_symbol_leaves_the_grid_unknown_but_within_its_limit():
     [row] = check(ops.softmax(["n", 1000]), "a100").rows
-    assert (row.fits, row.grid[0]) == (None, None) and row.smem_bytes is not None
+    assert (row.fits, row.grid[0]) == (True, None) and row.smem_bytes is not None
 
 
 def room(row):
@@ -105,25 +105,27 @@ def room(row):
 
 def test_an_open_symbol_gets_the_size_up_to_which_the_lowered_grid_fits():
     func = ops.matmul("m", 4096, 4096)
-    [row] = check(func, "a100").rows
+    vast = replace(get_gpu("a100"), memory_bytes=2**56, max_binding_bytes=2**56)
+    [row] = check(func, vast).rows
     lowered = roller.apply_config(func, row.config)
     for size, fits in ((room(row), True), (room(row) + 1, False)):
-        ours, tvms = (check(f, "a100", upper_bounds={"m": size}).rows[0] for f in (func, lowered))
+        ours, tvms = (check(f, vast, upper_bounds={"m": size}).rows[0] for f in (func, lowered))
         assert ours.fits is bool(tvms.fits) is fits
         assert not fits or ours.grid == tvms.grid
 
 
 def test_a_bound_past_32_bit_indices_does_not_fit_a_back_end_without_int64():
     func = ops.matmul("m", 4096, 4096, dtype="float32")
-    assert room(check(func, "webgpu").rows[0]) == 2**31 // 4096 - 1
-    assert check(func, "webgpu", upper_bounds={"m": 2**31 // 4096 - 1}).fits
-    [row] = check(func, "webgpu", upper_bounds={"m": 2**31 // 4096}).rows
+    vast = replace(get_gpu("webgpu"), memory_bytes=2**40, max_binding_bytes=2**40)
+    assert room(check(func, vast).rows[0]) == 2**31 // 4096 - 1
+    assert check(func, vast, upper_bounds={"m": 2**31 // 4096 - 1}).fits
+    [row] = check(func, vast, upper_bounds={"m": 2**31 // 4096}).rows
     assert row.fits is None and "no 64-bit" in row.reasons[0]
 
 
 def test_only_a_symbol_that_the_grid_depends_on_needs_a_bound():
     func = ops.softmax(["rows", "width"])
-    assert check(func, "a100").rows[0].reasons[0].startswith("No upper bound for rows. ")
+    assert check(func, "a100").rows[0].reasons[0].startswith("No upper bound for rows")
     assert check(func, "a100", upper_bounds={"rows": 8}).fits
 
 
@@ -157,10 +159,10 @@ def test_a_modules_configs_serve_one_of_its_functions():
         check(mod, "t4", config=configs[0], functions="small")
 
 
-def test_a_type_that_a_back_end_lacks_is_unknown():
+def test_a_type_that_a_back_end_lacks_fails():
     x = te.placeholder((1024,), "int64", "x")
     report = check(te.create_prim_func([x, topi.add(x, x)]), ["webgpu", "t4"])
-    assert [row.fits for row in report.rows] == [None, True] and not report.fits
+    assert [row.fits for row in report.rows] == [False, True] and not report.fits
     assert "int64" in report.rows[0].reasons[0] and report.fleet == {"main": None}
 
 

@@ -71,7 +71,7 @@ def test_stock_matmul_exits_1_on_the_t4(tmp_path):
 
 
 def test_unknown_fails_unless_it_is_allowed_or_bounded():
-    source = ("matmul:m=m,n=256,k=256", "--gpu", "t4")
+    source = ("matmul:m=m,n=256,k=256", "--gpu", "webgpu")
     assert run(*source).exit_code == 1
     assert run(*source, "--allow-unknown").exit_code == 0
     assert run(*source, "--max", "m=4096", "--shape", "m=128").exit_code == 0

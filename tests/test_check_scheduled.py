@@ -68,7 +68,7 @@ def test_stock_matmul_fails_on_the_t4_alone():
     assert (a100.needs_opt_in, a100.threads, a100.grid) == (True, 512, (32, 32, 1))
     assert (a100.blocks_per_sm, a100.occupancy, a100.limiter) == (2, 0.5, "shared memory")
     assert sorted(buffer.nbytes for buffer in a100.buffers) == [36864, 36864, 65536]
-    assert "tensor cores" in gtx.doubts[0] and "wmma" in amd.doubts[0]
+    assert "tensor cores" in gtx.errors[0] and "wmma" in amd.errors[0]
     assert not report.fits and "Free 8,192 B" in str(report)
 
 
@@ -134,23 +134,23 @@ def test_static_and_dynamic_bytes_count_together():
     assert (row.static_bytes, row.dynamic_bytes, row.fits) == (64, 65536, False)
 
 
-def test_instructions_that_a_gpu_lacks_make_it_unknown():
+def test_instructions_that_a_gpu_lacks_make_it_fail():
     func = ops.matmul(256, 256, 256)
     config = roller.emit_configs(func, "a100", block=[64, 64], rstep=[32], stages=2)[0]
     a100, t4, amd = check(roller.apply_config(func, config).mod, ["a100", "t4", "mi300x"]).rows
-    assert (a100.fits, t4.fits, amd.fits) == (True, None, None)
+    assert (a100.fits, t4.fits, amd.fits) == (True, False, False)
     assert "cp.async" in str(t4.reasons) and "mma.m16n8k16" in str(t4.reasons)
 
 
-def test_a_kernel_that_cannot_be_built_is_unknown():
+def test_a_kernel_that_cannot_be_built_fails():
     wide = one_row(staged(32, dtype="int64"), "webgpu")
-    assert (wide.fits, wide.smem_bytes) == (None, 256) and "int64" in wide.reasons[0]
+    assert (wide.fits, wide.smem_bytes) == (False, 256) and "int64" in wide.reasons[0]
     unbound = one_row(unary(topi.exp, 64).with_attr("tirx.is_scheduled", True), "t4")
-    assert (unbound.verdict, unbound.smem_bytes, unbound.threads) == ("unknown", None, None)
+    assert (unbound.verdict, unbound.smem_bytes, unbound.threads) == ("fails", None, None)
     assert "on the host" in unbound.reasons[0]
     half = tvm.s_tir.Schedule(unary(topi.nn.softmax, 32, 64))
     half.bind(half.get_loops(half.get_sblock("T_softmax_norm"))[0], "threadIdx.x")
-    assert one_row(half.mod, "t4").fits is None
+    assert one_row(half.mod, "t4").verdict == "fails"
 
 
 def growing(scope="shared.dyn"):
@@ -195,7 +195,7 @@ def test_a_static_array_of_symbolic_size_does_not_build():
     with pytest.raises(RuntimeError, match="constant size"):
         lowering.source(func, get_gpu("t4").target)
     row = one_row(func, "t4", upper_bounds={"n": 100})
-    assert (row.smem_bytes, row.fits) == (800, None) and "shared.dyn" in row.reasons[0]
+    assert (row.smem_bytes, row.fits) == (800, False) and "shared.dyn" in row.reasons[0]
 
 
 def relax_module(*bounds):
@@ -315,7 +315,7 @@ def test_tile_primitives_on_cuda():
     assert {b.name: b.nbytes for b in a100.buffers} == dict.fromkeys(
         ["fixed", "first", "second"], 32768
     )
-    assert [row.fits for row in (t4, a100, metal, trn)] == [False, True, None, None]
+    assert [row.fits for row in (t4, a100, metal, trn)] == [False, True, False, False]
     assert metal.smem_bytes is None and "cannot lower" in metal.reasons[0]
 
 
@@ -334,7 +334,7 @@ def biased_exp(columns):
 
 def test_trainium_counts_the_hidden_bias():
     row, t4 = check(biased_exp(1024), [TRN, "t4"]).rows
-    assert (row.smem_bytes, row.limit_bytes, row.fits, t4.fits) == (34816, 196608, True, None)
+    assert (row.smem_bytes, row.limit_bytes, row.fits, t4.fits) == (34816, 196608, True, False)
     assert [(b.name, b.nbytes) for b in row.buffers if b.hidden] == [("const_bias", 2048)]
     # The two tiles alone fill the partition exactly.
     assert one_row(biased_exp(6144), tvm.target.Target(TRN)).headroom_bytes == -2048

@@ -169,7 +169,8 @@ def test_a_module_goes_on_past_a_refused_function():
 def test_a_wide_tile_fits_the_table():
     conv = "conv2d:n=256,h=224,w=224,c_in=2048,c_out=2048,window=7"
     text = run(f"emit {conv} --gpu h100").stdout
-    assert len(rows(text)) == len(text.splitlines()) - 5 == 10
+    *table, warning = text.splitlines()
+    assert len(rows(text)) == len(table) - 5 == 10 and "over a limit" in warning
     assert_fits_100_columns(text)
 
 

@@ -41,6 +41,15 @@ def main(x: T.Buffer((150000,), "float32")):
             vi = T.axis.spatial(149999, i)
             x[vi + 1] = x[vi + 1] + x[vi]
 """),
+    "an ordered reduction, to which dlight adds only masked threads": lambda: script("""
+def main(x: T.Buffer((4, 1000000), "float32"), y: T.Buffer((4,), "float32")):
+    for i, k in T.grid(4, 1000000):
+        with T.sblock("average"):
+            row, step = T.axis.remap("SR", [i, k])
+            with T.init():
+                y[row] = T.float32(0)
+            y[row] = y[row] * T.float32(0.5) + x[row, step]
+"""),
     "fp8, which TVM would misread": lambda: routed("float8_e4m3fn"),
 }
 
@@ -61,6 +70,18 @@ def test_the_pass_hands_over_to_a_wider_launch(gpu):
 
 def test_the_rule_declines_it():
     assert roller.RollerRule("a100").apply(routed(), None, False) is None
+
+
+def test_on_rocm_neither_hands_over_to_a_barrier():
+    schedule = roller.RollerRule("mi300x").apply(routed(), None, False)
+    for mod in (by_pass(routed(), "mi300x")[0], schedule.mod):
+        [row] = roller.check(mod, "mi300x").rows
+        assert row.fits and row.smem_bytes == 0 and row.threads * row.grid[0] >= 2048
+
+
+def test_a_gpu_that_nothing_builds_for_is_an_error():
+    with pytest.raises(RuntimeError, match="cannot compile for gfx941"):
+        by_pass(routed(), tvm.target.Target({"kind": "rocm", "mcpu": "gfx941"}))
 
 
 def test_without_a_fallback_it_stays_and_says_so():

@@ -739,8 +739,10 @@ def threads(func, **opt_shapes):
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_an_operator_gets_a_config_that_fits(name):
     for func in functions(name):
-        assert all(row.fits is not False for row in roller.check(func, "t4").rows)
-        assert roller.RollerRule("t4").apply(func, None, False) is not None
+        schedule = roller.RollerRule("t4").apply(func, None, False)
+        # One that binds some of its own threads would be checked as it stands.
+        subject = schedule.mod if name.endswith("for a GPU") else func
+        assert schedule and all(row.fits is not False for row in roller.check(subject, "t4").rows)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -48,6 +48,26 @@ def test_a_reduction_packs_its_results_afterwards(dtype):
         promise.assert_close(program.run(arrays), harness.reference(func, arrays))
 
 
+def test_a_packed_result_may_have_no_axes():
+    promise.check(apply(lambda x: topi.any(x, None), (70, 301), dtype="bool"), "webgpu")
+
+
+@pytest.mark.parametrize("gpu", ["webgpu", "opencl"])
+@pytest.mark.parametrize(
+    ("tensor", "size", "scalar"), [("0x", "target", "self"), ("a.b/c", "global", "__s")]
+)
+def test_a_name_may_be_reserved(tensor, size, scalar, gpu):
+    n, scale = tirx.Var(size, "int32"), tirx.Var(scalar, "float32")
+    x = te.placeholder((n,), "float32", tensor)
+    func = te.create_prim_func([x, scale, te.compute((n,), lambda i: x[i] * scale)])
+    func = func.with_attr("tir_var_upper_bound", {size: 100})
+    mod = roller.apply_config(func, roller.emit_configs(func, gpu, 1)[0]).mod
+    assert roller.check(mod, gpu).fits
+    arrays = harness.random_arguments(func, {size: 9})
+    program = harness.build(mod, roller.get_gpu(gpu).target)
+    promise.assert_close(program.run(arrays), harness.reference(func, arrays))
+
+
 def test_a_gather_of_bytes_keeps_its_indices():
     """TVM would put the bytes in the registers of the indices, and clear them first."""
     table, ids = te.placeholder((3,), "int8"), te.placeholder((6,), "int32")

@@ -101,6 +101,12 @@ def _reduce(shape, op, axis, group="memory"):
     return _memory(f"reduce:shape={shape},op={op},axis={axes}", "reduce", group, how=op, axis=axis)
 
 
+def _argmax():
+    """TOPI's, since dlight knows no other reducer."""
+    x = te.placeholder((16, 151936), "float32", "x")
+    return te.create_prim_func([x, topi.argmax(x, 1)])
+
+
 # In the order that they run, so that a run which is cut short has something for every target.
 CASES = {
     "copy": _memory("elementwise:shape=8192x16384,op=copy", "copy"),
@@ -150,7 +156,7 @@ CASES = {
     "column_sum": _reduce("16384x4096", "sum", [0]),
     "middle_max": _reduce("256x1000x256", "max", [1]),
     "full_sum": _reduce("8192x8192", "sum", [0, 1]),
-    "argmax": _reduce("16x151936", "argmax", [1], "other"),
+    "argmax": _reduce("16x151936", "argmax", [1], "other")._replace(source=_argmax),
     "softmax_vocab": _memory("softmax:shape=b,128256", "softmax", "other", {"b": 8}),
     "layer_norm": _memory("layer_norm:shape=32768x768", "layer_norm"),
     "rms_norm": _memory("rms_norm:shape=n,4096,dtype=float16", "rms_norm", sizes={"n": 16384}),

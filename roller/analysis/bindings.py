@@ -12,6 +12,7 @@ from roller.analysis import memory
 from roller.analysis.kernel import Kernel, Pooled
 from roller.config import Backend
 from roller.errors import RollerError
+from roller.model.function import DEFAULT_SYMBOL_SIZE
 from roller.model.index import Axis, Index, ceildiv, constant
 from roller.model.statements import Store
 from roller.model.value import (
@@ -27,8 +28,6 @@ from roller.model.value import (
     select,
     zero,
 )
-
-_SYMBOL_SIZE = 512  # at which buffers are compared
 
 
 def split(kernel: Kernel, backend: Backend) -> list[Kernel]:
@@ -117,7 +116,7 @@ def _sources(values: Iterable[Value]) -> set[Buffer]:
 
 
 def _elements(size: Index) -> int:
-    return int(size.evaluate(dict.fromkeys(size.free, _SYMBOL_SIZE)))
+    return int(size.evaluate(dict.fromkeys(size.free, DEFAULT_SYMBOL_SIZE)))
 
 
 def _evaluated_when(values: Iterable[Value]) -> dict[Value, Value]:

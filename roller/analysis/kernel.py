@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from roller import dtypes
 from roller.analysis.reducers import Reduction
+from roller.config import Backend
 from roller.model.function import Block
 from roller.model.index import Axis, Env, Index
 from roller.model.statements import Store
@@ -62,6 +64,11 @@ class Kernel:
     def _global(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         private = self.nest.private if self.nest else ()
         return [buffer for buffer in dict.fromkeys(buffers) if buffer not in private]
+
+    def private_bytes(self, backend: Backend) -> int:
+        """Of the arrays that an irregular nest allocates for each thread."""
+        own = self.nest.private if self.nest else ()
+        return sum(b.size.const * dtypes.itemsize(backend.held_as(b.dtype)) for b in own)
 
     def is_wide(self, store: Store) -> bool:
         return any(not index.free.isdisjoint(self.raxes) for index in store.indices)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from roller import dtypes
 from roller.analysis.kernel import Kernel
-from roller.errors import RollerError
+from roller.config import Backend
+from roller.errors import DoesNotFitError, UnsupportedError
 from roller.hardware import GPU
 from roller.hardware.toolchain import require_compiler
 from roller.model.index import Atom, Axis, Index, Term, combine, constant, maximum, product
@@ -26,6 +27,7 @@ def require_support(kernel: Kernel, gpu: GPU) -> None:
     require_compiler(gpu)
     _check_types(kernel, gpu)
     _check_functions(kernel, gpu)
+    _check_resources(kernel, gpu)
     if "int64" not in gpu.dtypes:
         _check_sizes(kernel, gpu)
 
@@ -37,13 +39,13 @@ def _check_types(kernel: Kernel, gpu: GPU) -> None:
         used.add("int64")
     for dtype in sorted(used):
         if dtypes.bits(dtype) < 8:
-            raise RollerError(
+            raise UnsupportedError(
                 f"TVM cannot address single {dtype} elements on a GPU. Pack them into uint8 or "
                 "uint32 words and unpack them in the function, as a quantised linear layer does."
             )
         as_bits = dtypes.is_narrow_float(dtype) and f"uint{dtypes.bits(dtype)}" in gpu.dtypes
         if dtype not in gpu.dtypes and not as_bits:
-            raise RollerError(
+            raise UnsupportedError(
                 f"The function uses {dtype}, which the {gpu.kind} back end lacks on {gpu.name}. "
                 "Convert it to a type that `roller gpus` lists for this GPU."
             )
@@ -80,21 +82,34 @@ def _check_functions(kernel: Kernel, gpu: GPU) -> None:
     if "int64" not in gpu.dtypes:
         lacking |= called.intersection(_IN_64_BITS)
     if lacking:
-        raise RollerError(
+        raise UnsupportedError(
             f"The function calls {min(lacking)}, which the {gpu.kind} back end lacks. "
             "Write it with other functions."
         )
 
 
+def _check_resources(kernel: Kernel, gpu: GPU) -> None:
+    """What no tiling changes. Only a profile below its back end's floor lacks the bindings."""
+    needs = (
+        (min(len(kernel.buffers), Backend.of(gpu).max_buffers), gpu.max_buffers, "buffers"),
+        (kernel.private_bytes(Backend.of(gpu)), gpu.max_local_bytes, "bytes of local arrays"),
+    )
+    for need, limit, what in needs:
+        if need > limit:
+            raise DoesNotFitError(
+                f"{kernel.name} needs {need:,} {what}, and {gpu.name} allows {limit:,}. Split it."
+            )
+
+
 def _check_sizes(kernel: Kernel, gpu: GPU) -> None:
     for buffer in kernel.buffers:
         if buffer.size.lo >= 2**31:
-            raise RollerError(
+            raise UnsupportedError(
                 f"{buffer.name} has {buffer.size.lo:,} elements, and {gpu.name} has no 64-bit "
                 "integers to index them with. Split it into parts of under 2^31."
             )
     if any(reach.lo >= 2**31 for reach in reaches(kernel)):
-        raise RollerError(
+        raise UnsupportedError(
             f"{kernel.name} counts past 2^31 in int64, which the {gpu.kind} back end lacks on "
             f"{gpu.name}. Use smaller sizes, or compute it in float32."
         )

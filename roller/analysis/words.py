@@ -30,7 +30,8 @@ def by_whole_words(kernel: Kernel, packed: Set[Buffer], backend: Backend) -> Ker
     if not (stores := _stores(kernel, packed)):
         return kernel
     if (nest := kernel.nest) is None:
-        return replace(kernel, per_word=max(backend.per_word(s.buffer.dtype) for s in stores))
+        per_word = max(backend.per_word(store.buffer.dtype) for store in stores)
+        return replace(kernel, per_word=per_word) if kernel.space else kernel
     views = [store.buffer for store in stores if not store.buffer.alignment_bytes]
     if views and nest.bound:
         raise RollerError(

@@ -30,7 +30,8 @@ _SUFFIXES = {
 }
 
 Gpus = Annotated[
-    list[str], typer.Option("--gpu", metavar="NAME", help=f"{common.GPU_HELP} Repeatable.")
+    list[str],
+    typer.Option("--gpu", metavar="NAME", help=f"{common.GPU_HELP} Or a fleet. Repeatable."),
 ]
 UpperBounds = Annotated[
     list[str] | None,
@@ -51,7 +52,10 @@ Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the report here.")
 ]
 AllowUnknown = Annotated[
-    bool, typer.Option("--allow-unknown", help="Exit 0 unless a kernel is known not to fit.")
+    bool, typer.Option("--allow-unknown", help="Pass a kernel that lacks only an upper bound.")
+]
+Compile = Annotated[
+    bool, typer.Option("--compile", help="Also ask each back end's real compiler, if installed.")
 ]
 
 
@@ -68,6 +72,7 @@ def check(
     format: OutputFormat = None,
     output: Output = None,
     allow_unknown: AllowUnknown = False,
+    compile: Compile = False,
 ) -> None:
     """Check each kernel against the launch limits of each GPU."""
     options: dict[str, Any] = {
@@ -76,6 +81,7 @@ def check(
         "opt_shapes": common.parse_shapes(shape),
         "upper_bounds": common.parse_shapes(upper_bound, "--max"),
         "functions": function,
+        "compile": compile,
     }
     format = format or _format_of(output)
     if output:
@@ -87,7 +93,7 @@ def check(
     devices = audit.devices(gpu)  # before a large source is parsed
     report = audit.check(load(source), devices, **options)
     _deliver(report, format, output)
-    if any(row.fits is False or not (row.fits or allow_unknown) for row in report.rows):
+    if not all(row.fits or (allow_unknown and row.lacks_only_a_bound) for row in report.rows):
         raise typer.Exit(common.DOES_NOT_FIT)
 
 

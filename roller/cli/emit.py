@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from roller.config import Config
     from roller.hardware import GPU
+    from roller.node import PrimFuncNode
 
 
 class Format(enum.StrEnum):
@@ -49,7 +50,7 @@ def emit(
     if records is not None and format is Format.TRITON:
         raise RollerError("Records time Roller's own kernels, not Triton's. Drop --records.")
 
-    from roller.emit import best_configs, checked_topk, idle
+    from roller.emit import best_configs, checked_topk
     from roller.records import read_records
     from roller.source import load
 
@@ -63,13 +64,26 @@ def emit(
         return results.finish(ranked)
     found = results.collect(funcs, shapes, lambda _, node: best_configs(node, device, top, **pins))
     for result in found:
-        if result.node and result.value and (slow := idle(result.node, result.value[0], device)):
-            result.warnings.append(str(slow))
+        if result.node and result.value:
+            result.warnings += _warnings(result.node, result.value[0], device)
     if format is Format.JSON:
         results.print_json(found, device, "configs", lambda cs: [_summary(c) for c in cs or ()])
     else:
         results.show(found, lambda configs: _table(configs, device))
     results.finish(found)
+
+
+def _warnings(node: "PrimFuncNode", config: "Config", gpu: "GPU") -> list[str]:
+    """At the sizes that it was ranked for: an idle GPU, or tensors that the device cannot hold."""
+    from roller.report.launches import config_kernels
+    from roller.report.rows import judge
+
+    sizes = {
+        symbol.name: n for symbol, (_, n) in zip(node.model.symbols, config.sizes, strict=False)
+    }
+    rows = [judge("", k, gpu, "chosen") for k in config_kernels("", node, config, gpu, sizes)]
+    over = (str(limit) for row in rows for limit in row.limits if limit.over)
+    return list(dict.fromkeys([*over, *(warning for row in rows for warning in row.warnings)]))
 
 
 def first_configs(report: object) -> dict[str, "Config"]:
@@ -110,7 +124,9 @@ def _summary(config: "Config") -> dict[str, Any]:
 
 def _table(configs: Sequence["Config"], gpu: "GPU") -> "Table":
     tiling = (*common.TILING_HEADERS, "tensor\ncores")
-    costs = (f"shared B\nof {gpu.max_smem_bytes:,}", "est.\nµs", "bound")
+    has_scratch = any(config.workspace_bytes for config in configs)
+    memory = (f"shared B\nof {gpu.max_smem_bytes:,}", *["scratch\nB"] * has_scratch)
+    costs = (*memory, "est.\nµs", "bound")
     table = common.table("#", *tiling, *costs, left=(*tiling[:3], tiling[-1], "bound"))
     for rank, config in enumerate(configs, 1):
         used = next((plan.instruction for plan in config.kernels if plan.instruction), None)
@@ -119,6 +135,7 @@ def _table(configs: Sequence["Config"], gpu: "GPU") -> "Table":
             *common.tiling_cells(config),
             used.family if used else "-",
             f"{config.footprint.total_bytes:,}",
+            *[f"{config.workspace_bytes:,}"] * has_scratch,
             f"{config.latency_us:,.1f}",
             config.bound,
         )

@@ -8,7 +8,8 @@ from tvm import relax, tirx
 
 from roller import arguments
 from roller.errors import RollerError, unknown
-from roller.node import DEFAULT_SYMBOL_SIZE, PrimFuncNode
+from roller.model.function import DEFAULT_SYMBOL_SIZE
+from roller.node import PrimFuncNode
 from roller.read.bounds import matched_sizes, stated_bounds
 from roller.read.ir import op_name, substitute
 

@@ -10,6 +10,7 @@ from roller.model.value import Buffer, Value, load, loads
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 """The typical value of each symbol."""
+DEFAULT_SYMBOL_SIZE = 512  # its typical value, where nothing says otherwise
 
 
 class Search(NamedTuple):

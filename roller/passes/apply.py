@@ -12,6 +12,7 @@ from tvm import tirx
 from roller import arguments
 from roller.errors import RollerError
 from roller.hardware import GPU, GPULike, get_gpu
+from roller.hardware.toolchain import require_compiler
 from roller.passes.dispatch import Dispatch, Problem, tightest
 from roller.passes.handover import by_dlight, wider_by_dlight
 from roller.passes.thresholds import Branch
@@ -119,6 +120,7 @@ class _Run:
             return func, Outcome("kept", "It runs on the host.")
         target = _target(own, self.settings.gpu)
         gpu = self.settings.gpu or get_gpu(target)
+        require_compiler(gpu)  # no other schedule would build either
         try:
             return self._by_roller(name, func, target, gpu)
         except RollerError as error:

@@ -24,10 +24,16 @@ def by_dlight(func: Any, target: Any, gpu: GPU, rules: Sequence[Any] | None) -> 
     from tvm.s_tir import dlight
 
     if rules is None:
-        rules = [getattr(dlight.gpu, rule)() for rule in _STOCK_RULES]
+        rules = _stock(*_STOCK_RULES)
     with attempting("schedule it with dlight either"), _within(target, as_built(gpu).max_threads):
         done = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
     return done if done.attrs.get("tirx.is_scheduled") else None
+
+
+def _stock(*names: str) -> list[Any]:
+    from tvm.s_tir import dlight
+
+    return [getattr(dlight.gpu, name)() for name in names]
 
 
 def _within(target: Any, threads: int) -> Any:
@@ -47,6 +53,9 @@ def wider_by_dlight(
     """dlight's schedule, if it gives the idle kernel more threads, and is right, and launches."""
     if not _dlight_is_right(node, Backend.of(idle.gpu)):
         return None
+    avoids_barriers = idle.gpu.kind == "rocm"  # TVM's do not wait for LDS accesses
+    if avoids_barriers and rules is None:
+        rules = _stock("Fallback")
     try:
         done = by_dlight(node.func, target, idle.gpu, rules)
     except Refused:
@@ -54,6 +63,8 @@ def wider_by_dlight(
     if done is None or _threads(done, idle, Scope(sizes)) <= idle.threads:
         return None
     kernels = Scheduled("main", done, {}, sizes).kernels(idle.gpu)
+    if avoids_barriers and any(kernel.smem_bytes for kernel in kernels):
+        return None
     built = as_built(idle.gpu)
     return done if all(judge("main", k, built, "scheduled").fits for k in kernels) else None
 
@@ -78,6 +89,16 @@ def _threads(func: Any, idle: Idle, scope: Scope) -> int:
     def width(launch: Any) -> int:
         loops = [loop for loop in nodes(launch, tirx.For) if loop.thread_binding is not None]
         extents = {str(loop.thread_binding.thread_tag): loop.extent for loop in loops}
-        return math.prod(scope.largest(n) or 1 for tag, n in extents.items() if "Idx." in tag)
+        launched = math.prod(scope.largest(n) or 1 for tag, n in extents.items() if "Idx." in tag)
+        bound = {loop.loop_var for loop in loops}
+        busy = (_points(realize, bound, scope) for realize in nodes(launch, s_tir.SBlockRealize))
+        return min(launched, max(busy, default=launched))
 
     return max(map(width, same or launches))
+
+
+def _points(realize: Any, threads: set[Any], scope: Scope) -> int:
+    """Of the axes of a block that are spread over threads. Any further thread is masked."""
+    pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    spread = (var for var, value in pairs if not threads.isdisjoint(nodes(value, tvm.ir.Var)))
+    return math.prod(scope.largest(var.dom.extent) or 1 for var in spread)

@@ -24,6 +24,7 @@ class Scope:
     upper_bounds: Mapping[str, int]
     values: Mapping[Any, Any] = field(default_factory=dict)
     conditions: tuple[Any, ...] = ()
+    signed: frozenset[str] = frozenset()  # scalars that are no tensor's extent, so may be negative
 
     def binding(self, values: Mapping[Any, Any]) -> "Scope":
         resolved = {var: substitute(value, self.values) for var, value in values.items()}
@@ -51,7 +52,7 @@ class Scope:
         analyzer = tvm.sym.Analyzer()
         for var in set(nodes([size, *self.conditions], tvm.ir.Var)):
             most = self.upper_bounds.get(var.name, probe)
-            analyzer.update(var, tvm.sym.ConstIntBound(0, most))
+            analyzer.update(var, tvm.sym.ConstIntBound(-probe * (var.name in self.signed), most))
         conditions = [analyzer.rewrite_simplify(condition) for condition in self.conditions]
         with ExitStack() as stack:
             for condition in conditions:
@@ -59,11 +60,21 @@ class Scope:
             return int(analyzer.const_int_bound(analyzer.simplify(size)).max_value)
 
 
+def signed_scalars(func: Any) -> frozenset[str]:
+    extents = [extent for param in func.params for extent in getattr(param.ty, "shape", ())]
+    scalars = (p for p in func.params if str(getattr(p.ty, "dtype", "")).startswith("int"))
+    return frozenset(
+        str(p.name)
+        for p in scalars
+        if not hasattr(p.ty, "shape") and not any(p.same_as(extent) for extent in extents)
+    )
+
+
 def unbounded(symbols: Iterable[str]) -> str:
     """The reason for a size that is unknown."""
     names = list(symbols)
     if not names:
-        return "A size depends on a value that is known only at run time."
+        return "A size depends on data, or on a scalar that may be negative."
     example = ",".join(f"{name}=4096" for name in names)
     return f"No upper bound for {', '.join(names)}. Give one, as in --max {example}."
 

@@ -12,7 +12,8 @@ from roller.model.value import Buffer, Value
 from roller.read.nest import Write
 
 _MAX_POINTS = 2**16  # that are tried for one store
-_SYMBOL_VALUES = (5, 24)
+_SMALL = (5, 24)  # values of a symbol
+_DEPENDENT_EXTENT = 64  # the most that is tried of a loop whose length depends on another
 
 
 def collide(writes: Sequence[Write], axis: Axis) -> bool:
@@ -27,10 +28,34 @@ def collide(writes: Sequence[Write], axis: Axis) -> bool:
         scattered = any(index.reads_data for index in write.store.indices)
         groups[write.store.buffer, scattered and write.store.indices].append((write, coordinates))
     return any(
-        _overlap([_places(write, coordinates, axis, size) for write, coordinates in group])
+        _overlap([_places(write, coordinates, axis, sizes) for write, coordinates in group])
         for group in groups.values()
-        for size in _SYMBOL_VALUES
+        for sizes in _symbol_values(group)
     )
+
+
+def _symbol_values(group: Sequence[tuple[Write, list[Index]]]) -> Iterator[dict[Any, int]]:
+    """Small values, then ones past every period, then those with small divisors."""
+    free = frozenset[Variable]().union(*(_variables(*entry) for entry in group))
+    symbols = [variable for variable in free if isinstance(variable, Symbol)]
+    indices = [index for _, coordinates in group for index in coordinates]
+    large = 2 * max([_SMALL[-1], *_periods(indices)]) + 1
+    quotients = (term for index in indices for term in index.walk() if term.op in ("div", "mod"))
+    divisors = frozenset[Variable]().union(*(term.args[1].free for term in quotients))
+    tried = [[size] * len(symbols) for size in (*_SMALL, large)]
+    tried.append([_SMALL[0] if symbol in divisors else large for symbol in symbols])
+    for sizes in dict.fromkeys(map(tuple, tried)):
+        yield {s: int(min(size, s.hi)) for s, size in zip(symbols, sizes, strict=True)}
+
+
+def _variables(write: Write, coordinates: list[Index]) -> frozenset[Variable]:
+    parts: list[Index | Value] = [*coordinates, *write.conditions, *(a.extent for a in write.loops)]
+    return frozenset[Variable]().union(*(part.free for part in parts))
+
+
+def _periods(indices: Sequence[Index]) -> set[int]:
+    periods = {abs(a.const) for index in indices for term in index.walk() for a in _indices(term)}
+    return periods | {abs(c) for index in indices for c in index.terms.values()}
 
 
 def _coordinates(indices: Iterable[Index]) -> Iterator[Index]:
@@ -47,22 +72,26 @@ def _indices_in(parts: Iterable[Index | Value]) -> Iterator[Index]:
         yield from [part] if isinstance(part, Index) else _indices_in(part.args)
 
 
-def _places(write: Write, coordinates: list[Index], axis: Axis, size: int) -> Any:
+def _places(write: Write, coordinates: list[Index], axis: Axis, sizes: Mapping[Any, int]) -> Any:
     """A column for each point that is tried: its coordinates, then the axis."""
-    parts: list[Index | Value] = [*coordinates, *write.conditions, *(a.extent for a in write.loops)]
-    free = frozenset[Variable]().union(*(part.free for part in parts))
-    env: dict[Any, Any] = {s: min(size, s.hi) for s in free if isinstance(s, Symbol)}
+    free, env = _variables(write, coordinates), dict[Any, Any](sizes)
     loops = [loop for loop in write.loops if loop is axis or loop in free]
-    extents = [max(int(a.extent.evaluate(env)), 0) if a.extent.is_size else 1 for a in loops]
-    periods = {abs(a.const) for i in coordinates for term in i.walk() for a in _indices(term)}
-    periods.update(abs(c) for index in coordinates for c in index.terms.values())
-    grids = np.meshgrid(*_samples(extents, periods), indexing="ij")
+    extents = [_length(loop.extent, env) for loop in loops]
+    grids = np.meshgrid(*_samples(extents, _periods(coordinates)), indexing="ij")
     env.update((loop, grid.ravel()) for loop, grid in zip(loops, grids, strict=True))
     runs = np.ones(len(env[axis]), bool)
+    for loop in loops:
+        runs &= loop.extent.reads_data or env[loop] < loop.extent.evaluate(env)
     for condition in write.conditions:
         runs &= _may_be(condition, True, env)
     columns = np.broadcast_arrays(*(index.evaluate(env) for index in coordinates), env[axis])
     return np.array(columns)[:, runs]
+
+
+def _length(extent: Index, sizes: Mapping[Any, int]) -> int:
+    if extent.is_size:
+        return max(int(extent.evaluate(sizes)), 0)
+    return 1 if extent.reads_data else int(min(extent.hi, _DEPENDENT_EXTENT))
 
 
 def _indices(term: Term) -> list[Index]:

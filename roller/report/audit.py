@@ -15,10 +15,10 @@ from roller.hardware import GPU, GPULike, find_fleet, get_gpu
 from roller.node import PrimFuncNode
 from roller.read import bounds
 from roller.read.ir import nodes
-from roller.report import scheduled, trainium
+from roller.report import operators, scheduled, trainium
 from roller.report.planned import Planned, Request
 from roller.report.result import Report
-from roller.report.rows import Row, judge
+from roller.report.rows import Kernel, Row, judge
 from roller.report.scheduled import Scheduled
 from roller.report.search import Pins
 from roller.report.trainium import Trainium
@@ -40,6 +40,7 @@ def check(
     opt_shapes: Mapping[str, Any] | None = None,
     upper_bounds: Mapping[str, int] | None = None,
     functions: Iterable[str] | None = None,
+    compile: bool = False,
 ) -> Report:
     """What each kernel of an IRModule, PrimFunc, node or Schedule needs, against each GPU's limits.
 
@@ -47,6 +48,7 @@ def check(
     that was made for it, or the best with the `block`, `rstep` and `stages` given, or the best.
     Symbolic sizes are tuned for `opt_shapes` and judged at `upper_bounds`, which override the
     `tir_var_upper_bound` of a function or its Relax callers. `functions` selects some by name.
+    With `compile`, each kernel also goes to its back end's real compiler, where that is installed.
     """
     targets, most = devices(gpus), arguments.bounds(upper_bounds)
     typical = {name: max(sizes) for name, sizes in arguments.hints(opt_shapes).items()}
@@ -54,11 +56,13 @@ def check(
         Request(_configs(config), Pins(block, rstep, stages), typical),
         _names(functions),
     )
-    subjects = dict(_subjects(_unwrapped(mod), names, most, request))
+    subjects = dict(_subjects(_unwrapped(mod), names, most, request, compile))
     planned = {name: found for name, found in subjects.items() if isinstance(found, Planned)}
     _require_symbols(typical.keys() | most.keys(), [found.func for found in subjects.values()])
     request.require_used(planned.values(), is_selection=bool(names))
     rows = [row for subject in subjects.values() for row in _rows(subject, targets)]
+    for name, calls in (operators.unlowered(mod) if not names else {}).items():
+        rows += (_operator_row(name, calls, device) for device in targets)
     return Report(rows, (device.name for device in targets), planned)
 
 
@@ -121,6 +125,7 @@ def _subjects(
     names: list[str],
     upper_bounds: Mapping[str, int],
     request: Request,
+    compile: bool,
 ) -> Iterator[tuple[str, Scheduled | Planned]]:
     funcs, module = prim_funcs(mod), mod if isinstance(mod, tvm.IRModule) else tvm.IRModule()
     from_callers = bounds.caller_bounds(module)
@@ -129,9 +134,9 @@ def _subjects(
         func = funcs[name]
         most = {**from_callers.get(name, {}), **bounds.stated_bounds(func), **upper_bounds}
         if scheduled.is_scheduled(func):
-            yield name, Scheduled(name, func, helpers[name], most)
+            yield name, Scheduled(name, func, helpers[name], most, compile)
         else:
-            yield name, Planned(name, func, request, most)
+            yield name, Planned(name, func, request, most, compile)
 
 
 def _selection(
@@ -174,6 +179,14 @@ def _require_symbols(names: Iterable[str], funcs: list[Any]) -> None:
         shapes = [getattr(param.ty, "shape", param) for func in funcs for param in func.params]
         known = {str(var.name) for var in nodes(shapes, tvm.ir.Var)}
         arguments.require_symbols(missing, sorted(known))
+
+
+def _operator_row(name: str, calls: int, device: Device) -> Row:
+    count = f"{calls} calls of {name} have" if calls > 1 else f"A call of {name} has"
+    errors = (f"{count} no PrimFunc. Apply relax.transform.LegalizeOps to the module first.",)
+    if isinstance(device, Trainium):
+        return replace(trainium.blank(name, device), kernel=name, origin="operator", errors=errors)
+    return judge(name, Kernel(name, errors=errors), device, "operator")
 
 
 def _rows(subject: Scheduled | Planned, devices: list[Device]) -> list[Row]:

@@ -31,7 +31,20 @@ _SCALARS = (
     "occupancy",
     "limiter",
 )
-_CSV_COLUMNS = (*_SCALARS, "grid_x", "grid_y", "grid_z", "buffers", "reasons", "repair", "warnings")
+_COMPILED = ("registers", "spilled_bytes")
+_CSV_COLUMNS = (
+    *_SCALARS,
+    "grid_x",
+    "grid_y",
+    "grid_z",
+    "buffers",
+    "reasons",
+    "repair",
+    "warnings",
+    "scratch_bytes",
+    "registers",
+    *(f"compiled_{name}" for name in _COMPILED),
+)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -59,6 +72,9 @@ def _row(row: Row) -> dict[str, Any]:
         "limits": [limit._asdict() for limit in row.limits],
         "reasons": list(row.reasons),
         "warnings": list(row.warnings),
+        "scratch_bytes": row.scratch_bytes,
+        "registers": row.registers,
+        "compiled": row.compiled and row.compiled._asdict(),
         "config": row.config and row.config.to_dict(),
         "repair": repair,
     }
@@ -83,9 +99,10 @@ def to_csv(rows: Iterable[Row]) -> str:
         sizes = (f"{b.name}={'?' if b.nbytes is None else b.nbytes}" for b in row.buffers)
         cells = [getattr(row, name) for name in _SCALARS]
         cells += [*(row.grid or (None,) * 3), "; ".join(sizes), " ".join(row.reasons)]
-        writer.writerow(
-            map(_inert, [*cells, row.repair and str(row.repair), " ".join(row.warnings)])
-        )
+        cells += [row.repair and str(row.repair), " ".join(row.warnings)]
+        cells += [row.scratch_bytes, row.registers]
+        cells += [getattr(row.compiled, name, None) for name in _COMPILED]
+        writer.writerow(map(_inert, cells))
     return text.getvalue()
 
 

@@ -8,10 +8,8 @@ import tvm
 from tvm import tirx
 
 from roller.hardware import GPU
+from roller.hardware.toolchain import ROCM_THREADS_AWAY
 from roller.read.ir import nodes, op_name
-
-# These code generators only write text, so they need no toolkit and take little time.
-GENERATED_KINDS = ("metal", "opencl", "webgpu")
 
 _KIND_OF_SCOPE = {"wmma": "cuda", "m16n8k8": "cuda", "tmem": "cuda", "metal": "metal", "trn": "trn"}
 _CUDA_OP = re.compile(r"ptx|cuda\.|cp_async|ldmatrix|tvm_mma_sync")
@@ -36,7 +34,7 @@ def missing_features(kernel: Any, allocations: list[Any], gpu: GPU) -> Iterator[
         if _KIND_OF_SCOPE.get(scope.partition(".")[0], gpu.kind) != gpu.kind:
             yield f"It uses the storage scope {scope}, which {gpu.kind} lacks."
             return
-    if gpu.kind in GENERATED_KINDS:
+    if gpu.kind in ("metal", "opencl", "webgpu"):
         return  # the code generator is the judge
     if (fragment := scopes.get("wmma.matrix_a")) is not None:
         yield from _matrix_type(str(fragment.dtype), gpu)
@@ -54,11 +52,20 @@ def _cuda_calls(kernel: Any) -> dict[str, None]:
     )
 
 
-def cluster_doubts(blocks: int | None, gpu: GPU) -> Iterator[str]:
+def cluster_errors(blocks: int | None, gpu: GPU) -> Iterator[str]:
     if blocks != 1 and _generation(gpu) < 90:
         yield f"It launches clusters of blocks, which {gpu.name} lacks."
-    elif blocks is None or blocks > _PORTABLE_CLUSTER_BLOCKS:
+
+
+def launch_doubts(threads: int | None, cluster: int | None, gpu: GPU) -> Iterator[str]:
+    """What launches in some circumstances only."""
+    if _generation(gpu) >= 90 and (cluster is None or cluster > _PORTABLE_CLUSTER_BLOCKS):
         yield f"Only clusters of up to {_PORTABLE_CLUSTER_BLOCKS} blocks are sure to launch."
+    if gpu.kind == "rocm" and (threads or 0) > ROCM_THREADS_AWAY and not tvm.rocm().exist:
+        yield (
+            f"{threads:,} threads launch only if TVM builds it beside an AMD GPU. Elsewhere, as "
+            f"here, it sets a bound of {ROCM_THREADS_AWAY}. Schedule with max_num_threads at that."
+        )
 
 
 def _generation(gpu: GPU) -> int:
@@ -99,10 +106,12 @@ def _lacking_mma(text: str, gpu: GPU) -> str | None:
     return f"mma.{shape[0]}" + f" for {dtype}" * bool(dtype)
 
 
-def symbolic_static_arrays(allocations: list[Any]) -> Iterator[str]:
+def symbolic_arrays(allocations: list[Any]) -> Iterator[str]:
     for buffer in (alloc.buffer for alloc in allocations):
-        if buffer.scope() == "shared" and not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
+        is_fixed = all(isinstance(n, tirx.IntImm) for n in buffer.shape)
+        if buffer.scope() in ("shared", "local") and not is_fixed:
+            dynamic = ", or on CUDA the scope shared.dyn" * (buffer.scope() == "shared")
             yield (
                 f"{buffer.name} is a static array of symbolic size, which cannot be compiled. "
-                "Give it a constant size, or on CUDA the scope shared.dyn."
+                f"Give it a constant size{dynamic}."
             )

@@ -1,61 +1,137 @@
-"""How a launch of Roller's own grows with the symbols. Its bytes and threads do not."""
+"""A function's tensors and a launch's grid at the bounds, and at every size that has no bound.
+
+A symbol without a bound can grow only while the tensors still fit in the device's memory. Needs are
+taken to grow with each symbol, and an empty tensor to launch nothing.
+"""
 
 import bisect
-from collections.abc import Mapping
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-from roller.config import Backend
-from roller.emit import folds, grid_at
 from roller.hardware import GPU
-from roller.model.function import Function, Sizes
 from roller.model.index import Index
 from roller.read.bounds import unbounded
-from roller.report.rows import Dims
+from roller.report.rows import Binding, Dims, Kernel
 
-_LARGEST_SIZE = 2**62
+Sizes: TypeAlias = Mapping[str, int]
+
+_LARGEST_SIZE = 2**44  # more elements than any device holds
+_MOST_BOXES = 300  # that a search for an overflow may try
+# On the others, a buffer too large to bind is also too large to allocate.
+_ALLOCATES_MORE_THAN_IT_BINDS = ("webgpu", "vulkan")
 
 
-class Growth(NamedTuple):
-    function: Function
-    blocks: Index
-    gpu: GPU
-    upper_bounds: Mapping[str, int]
+class Tensor(NamedTuple):
+    name: str
+    size: Index
+    bits: int
+    is_scratch: bool
 
-    def at_bounds(self) -> tuple[Dims, tuple[str, ...]]:
-        """The grid, and why the launch cannot be said to fit."""
-        backend, free = Backend.of(self.gpu), self.blocks.free
-        unknown = [
-            s for s in self.function.symbols if s in free and s.name not in self.upper_bounds
-        ]
-        doubts = self._unindexable(self._sizes(1))
-        if not unknown:
-            return grid_at(self.blocks, self._sizes(1), backend), doubts
-        names = list(dict.fromkeys(symbol.name for symbol in unknown))
-        reason = unbounded(names)
-        sizes = range(1, int(min(_LARGEST_SIZE, *(symbol.hi for symbol in unknown))) + 1)
-        if room := bisect.bisect(sizes, False, key=self._is_too_large):
-            reason += f" It fits up to {','.join(f'{name}={room}' for name in names)}."
-        return (None, None if folds(self.blocks, backend) else 1, 1), (reason, *doubts)
+    def elements(self, sizes: Sizes) -> int:
+        """With 1 for each symbol that has no size."""
+        return max(int(self.size.evaluate({s: sizes.get(s.name, 1) for s in self.size.free})), 0)
 
-    def _sizes(self, open_size: int) -> Sizes:
-        """The bounds, with `open_size` for the symbols of the grid that have none."""
-        return {
-            s: self.upper_bounds.get(s.name, open_size if s in self.blocks.free else 1)
-            for s in self.function.symbols
-        }
+    def nbytes(self, sizes: Sizes) -> int:
+        return -(-self.elements(sizes) * self.bits // 8)
 
-    def _is_too_large(self, open_size: int) -> bool:
-        sizes = self._sizes(open_size)
-        grid = grid_at(self.blocks, sizes, Backend.of(self.gpu))
-        is_over = any(n > most for n, most in zip(grid, self.gpu.max_grid_dims, strict=True))
-        return is_over or bool(self._unindexable(sizes))
 
-    def _unindexable(self, sizes: Sizes) -> tuple[str, ...]:
-        if "int64" in self.gpu.dtypes:
-            return ()
-        return tuple(
-            f"{buffer.name} reaches {count:,} elements, and {self.gpu.name} has no 64-bit integers "
-            "to index them with. Lower the bounds."
-            for buffer in self.function.params
-            if (count := int(buffer.size.evaluate(sizes))) >= 2**31
+class Grid(NamedTuple):
+    """`at` gives the largest extents up to some sizes, and None where they leave one open."""
+
+    at: Callable[[Sizes], Dims]
+    symbols: Sequence[str]
+
+
+class Growth:
+    """Of one function on one GPU."""
+
+    def __init__(self, tensors: Sequence[Tensor], bounds: Sizes, gpu: GPU) -> None:
+        self.tensors, self.bounds, self.gpu = tensors, bounds, gpu
+        self.scratch = [tensor for tensor in tensors if tensor.is_scratch]
+        self._binds_less = gpu.kind in _ALLOCATES_MORE_THAN_IT_BINDS
+
+    def completed(self, kernel: Kernel, bound: Sequence[Tensor], grid: Grid) -> Kernel:
+        """A kernel with its grid, and with what it and its function need of the device's memory."""
+        dims, names = grid.at(self.bounds), self._open(bound, grid.symbols)
+        largest = max(bound, key=lambda tensor: tensor.nbytes(self.bounds), default=None)
+        exceeds = functools.partial(self._exceeds, bound, grid if None in dims else None)
+        is_open = self._can_reach(exceeds, names) or self._scratch_outgrows_tensors
+        if is_open and (names := list(dict.fromkeys([*names, *self._open(self.scratch)]))):
+            kernel = kernel._replace(unbounded=(*kernel.unbounded, self._advice(exceeds, names)))
+        elif None in dims and not names:
+            kernel = kernel._replace(doubts=(*kernel.doubts, unbounded(())))
+        return kernel._replace(
+            grid=dims,
+            largest=largest and Binding(largest.name, largest.nbytes(self.bounds)),
+            memory_bytes=_total(self.tensors, self.bounds),
+            scratch_bytes=None if self._open(self.scratch) else _total(self.scratch, self.bounds),
+            doubts=(*kernel.doubts, *self._unindexable(bound, self.bounds)),
         )
+
+    def _open(self, tensors: Iterable[Tensor], others: Iterable[str] = ()) -> list[str]:
+        names = [*others, *sorted({s.name for tensor in tensors for s in tensor.size.free})]
+        return [name for name in dict.fromkeys(names) if name not in self.bounds]
+
+    def _exceeds(self, bound: Sequence[Tensor], grid: Grid | None, sizes: Sizes) -> bool:
+        extents = zip(grid.at(sizes) if grid else (), self.gpu.max_grid_dims, strict=False)
+        if any(n is None or n > most for n, most in extents) or self._unindexable(bound, sizes):
+            return True
+        return self._binds_less and any(t.nbytes(sizes) > self.gpu.max_binding_bytes for t in bound)
+
+    def _exists(self, sizes: Sizes) -> bool:
+        """Whether the device can hold the tensors."""
+        each = [tensor.nbytes(sizes) for tensor in self.tensors]
+        allocates = self._binds_less or max(each, default=0) <= self.gpu.max_binding_bytes
+        return allocates and sum(each) <= self.gpu.memory_bytes
+
+    def _can_reach(self, exceeds: Callable[[Sizes], bool], names: Sequence[str]) -> bool:
+        """Whether some sizes that the memory allows exceed a limit: by bisecting boxes of sizes."""
+        boxes = [(dict.fromkeys(names, 1), dict.fromkeys(names, _LARGEST_SIZE))] if names else []
+        for _ in range(_MOST_BOXES):
+            if not boxes:
+                return False
+            low, high = boxes.pop()
+            if not self._exists({**self.bounds, **low}) or not exceeds({**self.bounds, **high}):
+                continue
+            if exceeds({**self.bounds, **low}):
+                return True
+            name = max(names, key=lambda name: high[name] / low[name])
+            middle = math.isqrt(low[name] * high[name])
+            boxes += (low, high | {name: middle}), (low | {name: middle + 1}, high)
+        return True
+
+    @functools.cached_property
+    def _scratch_outgrows_tensors(self) -> bool:
+        """As attention's scores do. Then tensors that fit say nothing of the scratch."""
+
+        def share(names: Iterable[str], size: int) -> float:
+            sizes = {**self.bounds, **dict.fromkeys(names, size)}
+            scratch = _total(self.scratch, sizes)
+            return scratch / max(_total(self.tensors, sizes) - scratch, 1)
+
+        names = self._open(self.scratch)
+        groups = [names, *([name] for name in names)] if names else []
+        return any(share(group, 2**40) > 2 * share(group, 2**30) for group in groups)
+
+    def _advice(self, exceeds: Callable[[Sizes], bool], names: Sequence[str]) -> str:
+        def is_too_large(size: int) -> bool:
+            sizes = {**self.bounds, **dict.fromkeys(names, size)}
+            return not self._exists(sizes) or exceeds(sizes)
+
+        room = bisect.bisect(range(1, _LARGEST_SIZE), False, key=is_too_large)
+        fits = f" It fits up to {','.join(f'{name}={room}' for name in names)}."
+        return unbounded(names) + fits * bool(room)
+
+    def _unindexable(self, tensors: Iterable[Tensor], sizes: Sizes) -> list[str]:
+        return [
+            f"{tensor.name} reaches {count:,} elements, and {self.gpu.name} has no 64-bit integers "
+            "to index them with. Lower the bounds."
+            for tensor in (() if "int64" in self.gpu.dtypes else tensors)
+            if (count := tensor.elements(sizes)) >= 2**31
+        ]
+
+
+def _total(tensors: Iterable[Tensor], sizes: Sizes) -> int:
+    return sum(tensor.nbytes(sizes) for tensor in tensors)

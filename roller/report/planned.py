@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from roller.config import Backend, Config
-from roller.emit import Launch, idle, launches
-from roller.errors import RollerError
+from roller.errors import RollerError, UnsupportedError
 from roller.hardware import GPU, as_built
 from roller.node import PrimFuncNode
 from roller.report import wording
-from roller.report.growth import Growth
-from roller.report.rows import Dims, Kernel, Origin, Repair, Row, buffers_of, judge, kernel_name
+from roller.report.launches import config_kernels
+from roller.report.rows import Kernel, Origin, Repair, Row, judge, kernel_name
+from roller.report.scheduled import NOT_COMPILED, Scheduled
 from roller.report.search import Pins, Search
+from roller.schedule import apply_config
 
 
 class Request(NamedTuple):
@@ -46,9 +47,9 @@ class Planned:
     """An unscheduled function, read once for every GPU."""
 
     def __init__(
-        self, name: str, func: Any, request: Request, upper_bounds: Mapping[str, int]
+        self, name: str, func: Any, request: Request, upper_bounds: Mapping[str, int], compile: bool
     ) -> None:
-        self.name, self.func = name, func
+        self.name, self.func, self._compile = name, func, compile
         self._pins, self._upper_bounds = request.pins, upper_bounds
         self.given: list[Config] = []
         self.reported: dict[GPU, Config | None] = {}
@@ -56,7 +57,7 @@ class Planned:
         try:
             node = PrimFuncNode(func)  # without the bounds, as `apply_config` will read it
         except RollerError as error:
-            self._obstacle = str(error)
+            self._obstacle = error
             return
         self.given = [c for c in request.configs if c.fingerprint == node.model.fingerprint]
         typical = {key: n for key, n in request.opt_shapes.items() if key in node.symbols}
@@ -79,62 +80,75 @@ class Planned:
         origin: Origin = "given" if self.given or self._pins.any else "chosen"
         self.reported[gpu] = None
         if self.search is None:
-            return [self._unknown(gpu, origin, f"Roller cannot schedule it: {self._obstacle}")]
+            return [self._refused(gpu, origin, self._obstacle, "Roller cannot schedule it: ")]
         config, refusal = self._config(self.search, gpu)
         if config is None:
-            rows = [self._unknown(gpu, origin, refusal)]
+            assert refusal
+            rows = [self._refused(gpu, origin, refusal)]
         else:
-            made, built = launches(self.search.node, config), as_built(gpu)
-            kernels = self._kernels(self.search.node, made, gpu)
+            kernels = config_kernels(self.name, self.search.node, config, gpu, self._upper_bounds)
+            if self._compile:
+                kernels = self._compiled(self.search.node, config, kernels, gpu)
+            built = as_built(gpu)
             rows = [replace(judge(self.name, k, built, origin), config=config) for k in kernels]
-            if found := idle(self.search.node, config, gpu):
-                slow = next(n for n, each in enumerate(made) if each.kernel is found.kernel)
-                rows[slow] = replace(rows[slow], warnings=(str(found),))
             self.reported[gpu] = config
         if config and refusal and not any(row.fits is False for row in rows):
-            rows = [replace(row, doubts=(*row.doubts, refusal)) for row in rows]
+            rows = [replace(row, doubts=(*row.doubts, str(refusal))) for row in rows]
         if origin == "given" and (refusal or any(row.fits is False for row in rows)):
             repair = _repair(self.search, gpu, config)
             rows = [row if row.fits else replace(row, repair=repair) for row in rows]
         return rows
 
-    def _config(self, search: Search, gpu: GPU) -> tuple[Config | None, str]:
+    def _config(self, search: Search, gpu: GPU) -> tuple[Config | None, RollerError | None]:
         """The config to report, and why Roller would not emit it, if it would not."""
         pins = self._pins
         if self.given:
             given = next((c for c in self.given if c.gpu == gpu.name), self.given[0])
             if _runs_on(given, gpu) and search.best(gpu):
-                return given, ""
+                return given, None
             pins = Pins.of(given)
         try:
-            return search.emit(gpu, pins), ""
+            return search.emit(gpu, pins), None
         except RollerError as error:
-            return search.beyond_limits(gpu, pins), str(error)
+            return search.beyond_limits(gpu, pins), error
 
-    def _unknown(self, gpu: GPU, origin: Origin, reason: str) -> Row:
-        return judge(self.name, Kernel(kernel_name(self.name), doubts=(reason,)), gpu, origin)
+    def _refused(self, gpu: GPU, origin: Origin, error: RollerError, lead: str = "") -> Row:
+        """Unless the back end lacks something, other means may still schedule it."""
+        kernel, reasons = Kernel(kernel_name(self.name)), (f"{lead}{error}",)
+        fails = isinstance(error, UnsupportedError)
+        kernel = kernel._replace(errors=reasons) if fails else kernel._replace(doubts=reasons)
+        return judge(self.name, kernel, gpu, origin)
 
-    def _kernels(self, node: PrimFuncNode, made: list[Launch], gpu: GPU) -> list[Kernel]:
-        kernels = []
-        for index, launch in enumerate(made):
-            grid, doubts = Growth(node.model, launch.blocks, gpu, self._upper_bounds).at_bounds()
-            kernels.append(_kernel(kernel_name(self.name, index), launch, grid, doubts))
-        return kernels
+    def _compiled(
+        self, node: PrimFuncNode, config: Config, kernels: list[Kernel], gpu: GPU
+    ) -> list[Kernel]:
+        """The predictions, with what comes of building the schedule."""
+        (func,) = apply_config(node, config).mod.functions.values()
+        built = Scheduled(self.name, func, {}, self._upper_bounds, compile=True).kernels(gpu)
+        if len(built) != len(kernels):  # TVM cannot lower it, or has dropped a kernel that is empty
+            errors = tuple(error for kernel in built for error in kernel.errors)
+            return [kernel._replace(errors=errors) for kernel in kernels]
+        return [
+            ours._replace(
+                compiled=real.compiled,
+                errors=real.errors,
+                warnings=(
+                    *ours.warnings,
+                    *(w for w in real.warnings if w.startswith(NOT_COMPILED)),
+                ),
+            )
+            for ours, real in zip(kernels, built, strict=True)
+        ]
 
 
 def obstacle(node: PrimFuncNode, config: Config, gpu: GPU) -> str:
-    """Why a config would not build or launch on a GPU, if it would not."""
+    """Why a config's blocks would not build or launch on a GPU, if they would not."""
     if not _runs_on(config, gpu):
         return "It uses features that this one lacks, or lacks some that this one has."
-    kernels = (_kernel("", launch, launch.grid) for launch in launches(node, config))
-    rows = (judge("", kernel, as_built(gpu), "given") for kernel in kernels)
+    kernels = config_kernels("", node, config, gpu, dict(config.sizes))
+    blocks = (kernel._replace(largest=None, memory_bytes=None) for kernel in kernels)
+    rows = (judge("", kernel, as_built(gpu), "given") for kernel in blocks)
     return next((reason for row in rows for reason in row.reasons), "")
-
-
-def _kernel(name: str, launch: Launch, grid: Dims, doubts: tuple[str, ...] = ()) -> Kernel:
-    footprint = launch.footprint
-    smem = buffers_of(footprint), footprint.static_bytes, footprint.dynamic_bytes
-    return Kernel(name, *smem, (launch.threads, 1, 1), grid, launch.registers, doubts)
 
 
 def _runs_on(config: Config, gpu: GPU) -> bool:

@@ -36,6 +36,7 @@ class Report:
         counts = Counter(row.verdict for row in self.rows)
         parts = [f"{counts['fits']:,} of {len(self.rows):,} fit"]
         parts += [f"{counts['over']:,} over a limit"] * bool(counts["over"])
+        parts += [f"{counts['fails']:,} cannot be built"] * bool(counts["fails"])
         parts += [f"{counts['unknown']:,} unknown"] * bool(counts["unknown"])
         return ", ".join(parts)
 

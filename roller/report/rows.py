@@ -10,8 +10,10 @@ from roller.hardware import GPU, occupancy
 
 Dims: TypeAlias = tuple[int | None, ...]
 Memory: TypeAlias = Literal["static", "dynamic", "sbuf", "psum"]
-Origin: TypeAlias = Literal["scheduled", "chosen", "given"]
-Verdict: TypeAlias = Literal["fits", "over", "unknown"]
+Origin: TypeAlias = Literal["scheduled", "chosen", "given", "operator"]
+Verdict: TypeAlias = Literal["fits", "over", "fails", "unknown"]
+
+REGISTER_BYTES = 4
 
 
 class Buffer(NamedTuple):
@@ -44,6 +46,24 @@ class Limit(NamedTuple):
         return f"{name}: {used}, {relation} a limit of {self.allowed:,}{unit}."
 
 
+class Binding(NamedTuple):
+    """A tensor that a kernel reads or writes."""
+
+    name: str
+    nbytes: int
+
+
+class Compiled(NamedTuple):
+    """What a real compiler says of a kernel. Bytes are those of one thread, or of one block."""
+
+    compiler: str
+    registers: int | None = None
+    spilled_bytes: int | None = None
+    local_bytes: int | None = None
+    static_bytes: int | None = None
+    refusal: str | None = None
+
+
 class Kernel(NamedTuple):
     """One launch, with each symbol at its upper bound."""
 
@@ -54,7 +74,17 @@ class Kernel(NamedTuple):
     block: Dims | None = None
     grid: Dims | None = None
     registers: int | None = None  # a thread's; only Roller's configs have an estimate
-    doubts: tuple[str, ...] = ()  # why it cannot be said to fit
+    bindings: int | None = None
+    param_bytes: int | None = None
+    local_bytes: int | None = None
+    # With 1 for a symbol that has no bound:
+    largest: Binding | None = None
+    memory_bytes: int | None = None  # its function's tensors and scratch
+    scratch_bytes: int | None = None  # but None if it grows with such a symbol
+    errors: tuple[str, ...] = ()  # why it cannot be built
+    unbounded: tuple[str, ...] = ()  # what it needs a bound for
+    doubts: tuple[str, ...] = ()  # why else it cannot be said to fit
+    compiled: Compiled | None = None
     warnings: tuple[str, ...] = ()
 
     @property
@@ -111,26 +141,38 @@ class Row:
     config: Config | None = None
     repair: Repair | None = None
     warnings: tuple[str, ...] = ()  # which do not change the verdict
+    errors: tuple[str, ...] = ()
+    unbounded: tuple[str, ...] = ()
+    scratch_bytes: int | None = None
+    registers: int | None = None  # a thread's, as Roller estimates them for its own configs
+    compiled: Compiled | None = None
 
     @property
     def headroom_bytes(self) -> int | None:
         return None if self.smem_bytes is None else self.limit_bytes - self.smem_bytes
 
     @property
-    def fits(self) -> bool | None:
-        """False if any limit is passed, or else None if anything is unknown."""
+    def verdict(self) -> Verdict:
         if any(limit.over for limit in self.limits):
-            return False
-        return None if self.doubts or any(limit.used is None for limit in self.limits) else True
+            return "over"
+        if self.errors:
+            return "fails"
+        return "unknown" if self.doubts or self.unbounded else "fits"
 
     @property
-    def verdict(self) -> Verdict:
-        return "unknown" if self.fits is None else "fits" if self.fits else "over"
+    def fits(self) -> bool | None:
+        """False if a limit is passed or it cannot be built, or else None if anything is unknown."""
+        return None if self.verdict == "unknown" else self.verdict == "fits"
+
+    @property
+    def lacks_only_a_bound(self) -> bool:
+        return self.fits is None and not self.doubts
 
     @property
     def reasons(self) -> tuple[str, ...]:
         """Why the verdict is not "fits"."""
-        return (*(str(limit) for limit in self.limits if limit.over), *self.doubts)
+        over = (str(limit) for limit in self.limits if limit.over)
+        return (*over, *self.errors, *self.doubts, *self.unbounded)
 
 
 def judge(function: str, kernel: Kernel, gpu: GPU, origin: Origin) -> Row:
@@ -158,6 +200,11 @@ def judge(function: str, kernel: Kernel, gpu: GPU, origin: Origin) -> Row:
         limits=_limits(kernel, gpu),
         doubts=kernel.doubts,
         warnings=kernel.warnings,
+        errors=kernel.errors,
+        unbounded=kernel.unbounded,
+        scratch_bytes=kernel.scratch_bytes,
+        registers=kernel.registers,
+        compiled=kernel.compiled,
     )
 
 
@@ -172,6 +219,21 @@ def _limits(kernel: Kernel, gpu: GPU) -> tuple[Limit, ...]:
     ):
         sizes = zip("xyz", dims or (None,) * 3, most, strict=True)
         limits += [Limit(f"{name} {axis}", used, allowed) for axis, used, allowed in sizes]
+    local_bytes, spill_bytes = gpu.max_local_bytes, 0
+    if gpu.kind == "cuda":  # the driver reserves it for every thread that the GPU can hold
+        local_bytes = min(local_bytes, gpu.memory_bytes // (gpu.sm_count * gpu.sm_threads))
+    if gpu.kind in ("cuda", "rocm"):  # the compiler's own share of the frame
+        spill_bytes = gpu.max_registers * REGISTER_BYTES
+    limits += [
+        Limit("bound buffers", kernel.bindings, gpu.max_buffers),
+        Limit("parameters", kernel.param_bytes, gpu.max_param_bytes, "B"),
+        Limit("local memory per thread", kernel.local_bytes, local_bytes - spill_bytes, "B"),
+        Limit("tensors and scratch", kernel.memory_bytes, gpu.memory_bytes, "B"),
+    ]
+    if largest := kernel.largest:
+        limits += [Limit(f"buffer {largest.name}", largest.nbytes, gpu.max_binding_bytes, "B")]
+    if kernel.compiled and (frame_bytes := kernel.compiled.local_bytes) is not None:
+        limits += [Limit("local memory as compiled", frame_bytes, local_bytes, "B")]
     if kernel.registers and kernel.threads:
         per_block = kernel.registers * kernel.threads
         limits += [Limit("estimated registers per thread", kernel.registers, gpu.max_registers)]

@@ -1,18 +1,24 @@
 """Reads the kernels of a scheduled function from TVM's own lowering."""
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.tirx.build import codegen_build
 
+from roller import dtypes
+from roller.errors import UnsupportedError
 from roller.hardware import GPU
+from roller.hardware.toolchain import require_compiler
 from roller.idle import idle_launch
-from roller.read.bounds import Scope, launch_sites, unbounded
+from roller.read.bounds import Scope, launch_sites, signed_scalars, unbounded
 from roller.read.ir import Refused, attempting, nodes
-from roller.report import features, shared
+from roller.report import compilers, dialects, features, shared
+from roller.report.arguments import HostMemory, slots
+from roller.report.growth import Grid, Growth
 from roller.report.rows import Dims, Kernel, kernel_name, product
 
 _DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
@@ -23,6 +29,8 @@ _FLAGS = (
     "tirx.use_required_block_dimension",
 )
 _ON_HOST = "Some of its work is bound to no thread, and would run on the host. Bind its loops."
+NOT_COMPILED = "Not compiled."
+_UNREAD = "No simple formula gives the size of {}."
 _TILE_NODES = (tirx.TilePrimitiveCall, tirx.ScopeIdDefStmt)
 
 
@@ -58,9 +66,15 @@ class Scheduled:
     """A scheduled function, to be lowered for one target after another."""
 
     def __init__(
-        self, name: str, func: Any, helpers: Mapping[Any, Any], upper_bounds: Mapping[str, int]
+        self,
+        name: str,
+        func: Any,
+        helpers: Mapping[Any, Any],
+        upper_bounds: Mapping[str, int],
+        compile: bool = False,
     ) -> None:
-        self.name, self.func, self.scope = name, func, Scope(upper_bounds)
+        self.name, self.func, self._compile = name, func, compile
+        self.scope = Scope(upper_bounds, signed=signed_scalars(func))
         self.is_tile_level = _is_tile_level(func)
         # A private function gets no host code, and a bound one would ignore the GPU asked for.
         entry = func.with_attr("global_symbol", name).without_attr("target")
@@ -82,58 +96,111 @@ class Scheduled:
     def kernels(self, gpu: GPU) -> list[Kernel]:
         """Every launch of every branch, in program order."""
         try:
-            with gpu.target, _pass_context(), attempting("lower it"):
-                lowered = self._pipeline(gpu)[0](self.bound_to(gpu.target))
-        except Refused as refusal:
-            return [Kernel(kernel_name(self.name), doubts=(str(refusal),))]
+            require_compiler(gpu)
+            with gpu.target, _pass_context(self._compile), attempting("lower it"):
+                lowered = self._pipeline[0](self.bound_to(gpu.target))
+        except (Refused, UnsupportedError) as refusal:
+            return [Kernel(kernel_name(self.name), errors=(str(refusal),))]
         host = lowered[self.name].body
-        kernels = [
-            self._read(call, lowered[call.args[0].value], scope, gpu)
-            for call, scope in launch_sites(host, self.scope)
-        ]
+        sites = list(launch_sites(host, self.scope))
+        memory = HostMemory(host, (scope for _, scope in sites))
+        growth = Growth(memory.tensors, self.scope.upper_bounds, gpu)
+        kernels = [self._read(call, lowered, scope, memory, growth) for call, scope in sites]
         # TVM accepts such a function, which then reaches for the GPU's memory from the CPU.
         stores = nodes(host, tirx.BufferStore)
         if not kernels or any(store.buffer.scope() == "global" for store in stores):
             kernels = kernels or [Kernel(kernel_name(self.name))]
-            return [kernel._replace(doubts=(*kernel.doubts, _ON_HOST)) for kernel in kernels]
+            return [kernel._replace(errors=(*kernel.errors, _ON_HOST)) for kernel in kernels]
         return kernels
 
-    def _pipeline(self, gpu: GPU) -> Any:
-        """TVM's passes: for the whole function, then to finish the host and the device."""
+    @cached_property
+    def _pipeline(self) -> Any:
+        """The passes of `tvm.compile`: for the whole function, then for the host and the device."""
         return tirx.get_tir_pipeline("tirx" if self.is_tile_level else "s_tir")
 
-    def _read(self, call: Any, func: Any, scope: Scope, gpu: GPU) -> Kernel:
-        tags = [str(tag) for tag in call.attrs.launch_params if tag not in _FLAGS]
+    def _read(
+        self, call: Any, lowered: Any, scope: Scope, memory: HostMemory, growth: Growth
+    ) -> Kernel:
+        gpu, tags = growth.gpu, [str(tag) for tag in call.attrs.launch_params if tag not in _FLAGS]
         name, *args = call.args
-        split = len(args) - len(tags)
+        func, split = lowered[name.value], len(args) - len(tags)
         extents = dict(zip(tags, args[split:], strict=True))
-        sizes = {tag: scope.largest(extent) for tag, extent in extents.items()}
-        allocated = nodes(func.body, tirx.AllocBuffer)
         inside = scope.binding(dict(zip(func.params, args[:split], strict=False)))
-        buffers, static_bytes = shared.arrays(func, allocated, gpu.kind, inside, self.declared)
-        doubts = self._build_doubts(func, allocated, gpu)
-        doubts += features.cluster_doubts(product(_dims(sizes, "clusterCtaIdx")), gpu)
-        if unknown := [extents[tag] for tag, size in sizes.items() if size is None]:
-            doubts.append(unbounded(scope.open_symbols(unknown)))
-        shape = _dims(sizes, "threadIdx"), _dims(sizes, "blockIdx")
-        dynamic_bytes = sizes.get(_DYNAMIC_BYTES, 0)
-        kernel = Kernel(str(name.value), buffers, static_bytes, dynamic_bytes, *shape)
-        threads, iterations = product(shape[0] + shape[1]), partial(_iterations, func.body, inside)
-        slow = threads and idle_launch(kernel.name, threads, iterations, gpu)
-        return kernel._replace(doubts=tuple(doubts), warnings=(slow,) if slow else ())
+        kernel = self._block(Kernel(str(name.value)), func, extents, inside, gpu)
+        kernel = growth.completed(
+            kernel._replace(doubts=(*kernel.doubts, *map(_UNREAD.format, memory.unread))),
+            list(filter(None, map(memory.tensor_of, args[:split]))),
+            _grid({tag: n for tag, n in extents.items() if tag.startswith("blockIdx")}, scope),
+        )
+        threads = product((kernel.block or ()) + (kernel.grid or ()))
+        iterations = partial(_iterations, func.body, inside)
+        if threads and (slow := idle_launch(kernel.name, threads, iterations, gpu)):
+            kernel = kernel._replace(warnings=(slow,))
+        return self._built(kernel, func, lowered, gpu)
 
-    def _build_doubts(self, func: Any, allocated: list[Any], gpu: GPU) -> list[str]:
-        """Why a kernel that lowers would still not compile."""
-        doubts = list(features.missing_features(func, allocated, gpu))
-        if doubts or gpu.kind not in features.GENERATED_KINDS:
-            return [*doubts, *features.symbolic_static_arrays(allocated)]
-        mod = tvm.IRModule({str(func.attrs["global_symbol"]): func})
+    def _block(
+        self, kernel: Kernel, func: Any, extents: Mapping[str, Any], scope: Scope, gpu: GPU
+    ) -> Kernel:
+        """With what one block needs."""
+        own = {tag: extent for tag, extent in extents.items() if not tag.startswith("blockIdx")}
+        sizes = {tag: scope.largest(extent) for tag, extent in own.items()}
+        allocated = nodes(func.body, tirx.AllocBuffer)
+        buffers, static_bytes = shared.arrays(func, allocated, gpu.kind, scope, self.declared)
+        scalars = [str(p.ty.dtype) for p in func.params if isinstance(p.ty, tvm.ir.PrimType)]
+        bindings, param_bytes = slots(
+            len(func.params) - len(scalars), map(dtypes.itemsize, scalars), gpu
+        )
+        block, cluster = _dims(sizes, "threadIdx"), product(_dims(sizes, "clusterCtaIdx"))
+        errors = [*features.missing_features(func, allocated, gpu)]
+        errors += [*features.symbolic_arrays(allocated), *features.cluster_errors(cluster, gpu)]
+        doubts = [*features.launch_doubts(product(block), cluster, gpu)]
+        unknown = [own[tag] for tag, size in sizes.items() if size is None]
+        names = scope.open_symbols(unknown)
+        return kernel._replace(
+            buffers=buffers,
+            static_bytes=static_bytes,
+            dynamic_bytes=sizes.get(_DYNAMIC_BYTES, 0),
+            block=block,
+            bindings=bindings,
+            param_bytes=param_bytes,
+            local_bytes=shared.local_bytes(allocated, scope),
+            errors=tuple(errors),
+            unbounded=(unbounded(names),) if names else (),
+            doubts=(*doubts, *[unbounded(())] * bool(unknown and not names)),
+        )
+
+    def _built(self, kernel: Kernel, func: Any, lowered: Any, gpu: GPU) -> Kernel:
+        """With why a kernel that lowers would still not compile, and what its compiler says."""
+        if kernel.errors:
+            return kernel
+        helpers = callees(func, lowered) if len(self._mod.functions) > 1 else {}
+        mod = tvm.IRModule({tvm.ir.GlobalVar(kernel.name): func, **helpers})
         try:
-            with attempting("generate its code"):
-                codegen_build(self._pipeline(gpu)[2]()(mod), gpu.target)
+            with gpu.target, attempting("generate its code"):
+                finished = self._pipeline[2]()(mod)
+                errors = list(dialects.errors(func, finished, gpu))
         except Refused as refusal:
-            return [str(refusal)]
-        return []
+            return kernel._replace(errors=(str(refusal),))
+        kernel = kernel._replace(errors=tuple(dict.fromkeys(errors)))
+        return _compiled(kernel, finished, gpu) if self._compile else kernel
+
+
+def _compiled(kernel: Kernel, finished: Any, gpu: GPU) -> Kernel:
+    try:
+        answer = compilers.ask(finished, gpu)
+    except compilers.Unavailable as reason:
+        return kernel._replace(warnings=(*kernel.warnings, f"{NOT_COMPILED} {reason}"))
+    refusals = [f"{answer.compiler} refuses it: {answer.refusal}"] if answer.refusal else []
+    return kernel._replace(compiled=answer, errors=(*kernel.errors, *refusals))
+
+
+def _grid(extents: Mapping[str, Any], scope: Scope) -> Grid:
+    def at(sizes: Mapping[str, int]) -> Dims:
+        bounded = replace(scope, upper_bounds=sizes)
+        return _dims({tag: bounded.largest(n) for tag, n in extents.items()}, "blockIdx")
+
+    symbolic = [extent for extent in extents.values() if not isinstance(extent, tirx.IntImm)]
+    return Grid(at, scope.open_symbols(symbolic) if symbolic else ())
 
 
 def _iterations(stmt: Any, scope: Scope) -> int:
@@ -151,9 +218,11 @@ def _dims(sizes: Mapping[str, int | None], prefix: str) -> Dims:
     return tuple(1 if extent == 0 else extent for extent in extents)
 
 
-def _pass_context() -> Any:
-    """The caller's options, less a pass that takes a quarter of the time and moves no array."""
+def _pass_context(exact: bool) -> Any:
+    """The caller's options. Unless `exact`, less a slow pass that moves no array."""
     current = tvm.transform.PassContext.current()
+    if exact:
+        return contextlib.nullcontext()
     return tvm.transform.PassContext(
         opt_level=current.opt_level,
         required_pass=list(current.required_pass),

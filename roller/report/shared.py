@@ -1,4 +1,4 @@
-"""The shared arrays of a lowered kernel, laid out as its compiler will."""
+"""The shared and local arrays of a lowered kernel, laid out as its compiler will."""
 
 from collections.abc import Container
 from typing import Any
@@ -24,6 +24,13 @@ def arrays(
         # Dynamic memory starts where the static ends, and is aligned too.
         static_bytes = static_bytes and align(static_bytes, _alignment_bytes(pool, kind))
     return buffers, static_bytes
+
+
+def local_bytes(allocations: list[Any], scope: Scope) -> int | None:
+    """A thread's arrays as they are declared. The compiler keeps some of them in registers."""
+    own = (alloc.buffer for alloc in allocations if alloc.buffer.scope() == "local")
+    sizes = [_describe(buffer, "static", scope, ()).nbytes for buffer in own]
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def _static(
@@ -62,18 +69,18 @@ def _has_size(buffer: Any) -> bool:
 def _describe(buffer: Any, memory: Memory, scope: Scope, declared: Container[str]) -> Buffer:
     name, dtype = str(buffer.name), str(buffer.dtype)
     count = product(tuple(scope.largest(extent) for extent in buffer.shape))
-    nbytes = None if count is None else -(-count * _bits(dtype) // 8)
+    nbytes = None if count is None else -(-count * dtypes.storage_bits(dtype) // 8)
     return Buffer(name, dtype, memory, nbytes, hidden=name not in declared)
-
-
-def _bits(dtype: str) -> int:
-    return 64 if dtype == "handle" else dtypes.bits(dtype)
 
 
 def _alignment_bytes(buffer: Any, kind: str) -> int:
     if kind == "cuda":
         return int(buffer.ty.data_alignment)
-    return _WGSL_ALIGNMENT_BYTES if kind == "webgpu" else -(-_bits(str(buffer.dtype)) // 8)
+    return (
+        _WGSL_ALIGNMENT_BYTES
+        if kind == "webgpu"
+        else -(-dtypes.storage_bits(str(buffer.dtype)) // 8)
+    )
 
 
 def _as_nvcc_keeps(kernel: Any, arrays: list[Any]) -> list[Any]:

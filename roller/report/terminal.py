@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 _BAR_CELLS = 10
 _TEXT_COLUMNS = 160
 _ITEMISED_ROWS = 48  # a longer table lists buffers only where something is wrong
-_STYLES = {"fits": "green", "over": "bold red", "unknown": "yellow"}
+_STYLES = {"fits": "green", "over": "bold red", "fails": "bold red", "unknown": "yellow"}
 _HEADERS = (
     *("GPU", "verdict", "usage", "bytes", "static", "dynamic", "limit", "headroom"),
-    *("opt-in", "threads", "grid", "occupancy"),
+    *("opt-in", "threads", "grid", "occupancy", "scratch"),
 )
 _LEFT = ("GPU", "verdict", "usage", "opt-in", "grid", "occupancy")
 # What a narrow terminal does without, in that order.
-_OPTIONAL = ("static", "dynamic", "opt-in", "headroom", "grid", "threads", "occupancy")
+_OPTIONAL = ("static", "dynamic", "opt-in", "headroom", "grid", "threads", "occupancy", "scratch")
 
 
 class Layout(NamedTuple):
@@ -68,7 +68,10 @@ def _kernel_lines(
         line.stylize(_STYLES[row.verdict], start, start + widths["verdict"] + 1 + widths["usage"])
         yield line
         contents = _contents(row) if itemised or row.fits is False else ""
-        for detail in filter(None, (contents, *row.reasons, *row.warnings, *wording.remedies(row))):
+        for detail in filter(
+            None,
+            (contents, wording.compiled(row), *row.reasons, *row.warnings, *wording.remedies(row)),
+        ):
             details.setdefault(detail, []).append(row.gpu)
     for detail, gpus in details.items():
         yield _note(f"{', '.join(dict.fromkeys(gpus))}: {detail}")
@@ -98,6 +101,7 @@ def _cells(row: Row, ascii_only: bool) -> list[str]:
         wording.number(row.threads) if row.block else "-",
         wording.grid(row),
         wording.occupancy(row),
+        wording.number(row.scratch_bytes),
     ]
 
 

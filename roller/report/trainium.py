@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -33,22 +34,21 @@ def find(spec: object) -> Trainium | None:
     return Trainium(name, spec) if isinstance(spec, Target) and spec.kind.name == "trn" else None
 
 
-def _unknown(function: str, device: Trainium, reason: str) -> Row:
+def blank(function: str, device: Trainium) -> Row:
     limit_bytes = device.limit("max_sbuf_size_per_partition")
-    return Row(
-        function, kernel_name(function), device.name, "scheduled", limit_bytes, doubts=(reason,)
-    )
+    return Row(function, kernel_name(function), device.name, "scheduled", limit_bytes)
 
 
 def check(function: Scheduled | str, device: Trainium) -> Row:
     """The row of a scheduled function, or of the name of an unscheduled one."""
     if isinstance(function, str) or not function.is_tile_level:
         name = function if isinstance(function, str) else function.name
-        return _unknown(name, device, "Only TIRx tile kernels can be checked for Trainium.")
+        doubt = "Only TIRx tile kernels can be checked for Trainium."
+        return replace(blank(name, device), doubts=(doubt,))
     try:
         arrays = _allocated(function, device.target)
     except Refused as refusal:
-        return _unknown(function.name, device, str(refusal))
+        return replace(blank(function.name, device), errors=(str(refusal),))
     sbuf = [_sbuf(array, function.declared) for array in arrays if array.scope() == "trn.sbuf"]
     psum = _psum([array for array in arrays if array.scope() == "trn.psum"], function.declared)
     partitions = max(map(_partitions, arrays), default=0)
@@ -68,9 +68,10 @@ def check(function: Scheduled | str, device: Trainium) -> Row:
         dynamic_bytes=0,
         psum_bytes=_end(psum),
         needs_opt_in=False,
+        scratch_bytes=0,
         buffers=(*sbuf, *psum),
         limits=limits,
-        doubts=_lowering_doubts(function, device.target),
+        errors=_lowering_errors(function, device.target),
     )
 
 
@@ -92,7 +93,7 @@ def _allocated(function: Scheduled, target: Any) -> list[Any]:
     return [buffer for buffer in buffers if buffer.scope().startswith("trn.")]
 
 
-def _lowering_doubts(function: Scheduled, target: Any) -> tuple[str, ...]:
+def _lowering_errors(function: Scheduled, target: Any) -> tuple[str, ...]:
     try:
         with target, attempting("lower it"):
             tirx.get_tir_pipeline("trn")[0](function.bound_to(target))

@@ -7,6 +7,13 @@ from roller.report.rows import Buffer, Row, kernel_name
 
 TILED_FAMILIES = ("contraction", "tensorcore")
 _NAMED_BUFFERS = 3
+_ADVICE = {
+    "buffer": "Split that tensor, or lower its bounds.",
+    "bound": "Split the kernel, or pack its tensors into fewer.",
+    "parameters": "Split the kernel, or pass its scalars in a tensor.",
+    "local": "Make its local arrays smaller, or move them to global scratch.",
+    "tensors": "Lower the sizes or their bounds, or split the function.",
+}
 
 
 def number(value: int | None) -> str:
@@ -34,6 +41,19 @@ def buffer(item: Buffer) -> str:
     return f"{item.name} {number(item.nbytes)} B" + (f" ({', '.join(marks)})" if marks else "")
 
 
+def compiled(row: Row) -> str:
+    """The compiler's figures, beside the predictions."""
+    if not (real := row.compiled) or real.refusal:
+        return ""
+    if real.registers is None:
+        return f"{real.compiler} accepts it."
+    estimate = f" (estimated {row.registers})" * bool(row.registers)
+    return (
+        f"{real.compiler}: {real.registers} registers{estimate}, {number(real.spilled_bytes)} B "
+        f"spilled, {number(real.static_bytes)} B static (predicted {number(row.static_bytes)})."
+    )
+
+
 def overlaps(row: Row) -> bool:
     """Whether buffers that are never live together share memory."""
     total = sum(item.nbytes or 0 for item in row.buffers if item.memory != "psum")
@@ -50,6 +70,8 @@ def remedies(row: Row) -> list[str]:
         if name == "static shared memory":
             if "shared memory" not in over:
                 advice.append("Give the large arrays the scope shared.dyn, and it fits.")
+        elif (first := name.split()[0]) in _ADVICE:
+            advice.append(_ADVICE[first])
         elif limit.unit == "B":
             advice.append(f"Free {(limit.used or 0) - limit.allowed:,} B. {_largest(row, name)}")
         elif name.startswith("grid"):

@@ -17,6 +17,7 @@ from roller.schedule import elementwise, fallback, reduction, transpose
 from roller.schedule.contraction import ContractionKernel
 from roller.schedule.expressions import Tir
 from roller.schedule.guards import guards
+from roller.schedule.names import with_valid_names
 from roller.schedule.tensorcore import TensorCoreKernel
 from roller.schedule.writer import Writer
 
@@ -61,4 +62,4 @@ def with_body(node: PrimFuncNode, backend: Backend, body: Tir, buffers: list[Tir
     scheduled = tirx.PrimFunc(
         func.params, s_tir.SBlockRealize([], True, root), func.ret_type, func.attrs
     )
-    return scheduled.with_attr("tirx.is_scheduled", True)
+    return with_valid_names(scheduled, backend.kind).with_attr("tirx.is_scheduled", True)

@@ -12,6 +12,7 @@ from roller.model.index import Index, Symbol, Variable, as_index, ceildiv, combi
 from roller.model.value import Buffer, Value
 from roller.schedule.bits import word, wrapped
 from roller.schedule.expressions import Expressions, Tir, as_type, integer
+from roller.schedule.names import valid_name
 
 
 class Arrays(Expressions):
@@ -39,15 +40,15 @@ class Arrays(Expressions):
                 self.workspaces[buffer] = array
         return array
 
-    def split_scratch(self, dtype: str, size: Index) -> Buffer:
-        self.parts.add(buffer := Buffer("parts", dtype, (size,)))
-        return buffer
+    def split_scratch(self, parts: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        self.parts.update(parts)
+        return parts
 
     def _declare(self, name: str, dtype: str, size: Index | int, scope: str = "global") -> Tir:
         inside, self.in_kernel = self.in_kernel, False  # the host works out every size
         length = self.index(size)
         self.in_kernel = inside
-        name = name.lstrip("_") or "array"  # WGSL and C reserve names that start with two
+        name = valid_name(name, self.backend.kind)
         return tirx.decl_buffer(
             [length], self.backend.held_as(dtype), name, scope=scope, layout=None
         )

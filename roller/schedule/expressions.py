@@ -29,6 +29,9 @@ _TERMS = {
 }
 _NATURAL = {"div": tirx.Div, "mod": tirx.Mod}  # TVM cannot see that a symbol needs no sign fix
 
+_AT_RUN_TIME = ("load", "scalar", "slot")
+_BY_LAST_ARGUMENT = ("Div", "Mod", "FloorDiv", "FloorMod", "LShift", "RShift")
+
 
 @functools.lru_cache(maxsize=4096)
 def integer(number: int, dtype: str = "int32") -> Tir:
@@ -141,12 +144,34 @@ class Expressions(ABC):
         if op == "Select":
             return tirx.if_then_else(*map(self.value, balanced(value).args))
         args = [self.value(arg) for arg in value.args]
+        if self._would_fold(value):
+            args[-1] = self._unfolded(args[-1])
         if _calls(value, "popcount", "clz"):
             bits = dtypes.bits(value.args[0].dtype)
             return as_type(intrinsics.count_bits(value.data, bits, args[0], kind), dtype)
         if op == "call":
             return intrinsics.call(value.data, dtype, args, kind)
         return intrinsics.operation(op, value.dtype, args, kind)
+
+    def _would_fold(self, value: Value) -> bool:
+        """Whether a compiler would work it out, and refuse a zero divisor or an overflow.
+
+        It would do so even in a branch that is not taken. TVM unrolls for all but CUDA, which
+        turns indices into constants.
+        """
+
+        last = value.args[-1] if value.args else value
+        if not self.in_kernel or value.dtype == "bool" or last.op == "string":
+            return False
+        part = last if value.op in _BY_LAST_ARGUMENT and last.op != "const" else value
+        varies = any(self.backend.kind == "cuda" or isinstance(v, Symbol) for v in part.free)
+        return not varies and _is_static(part)
+
+    def _unfolded(self, expr: Tir) -> Tir:
+        """The same number, which only the last compiler can see through."""
+        if (dtype := str(expr.ty.dtype)) == "bool":
+            return expr
+        return tirx.Sub(expr, self.uniform((dtype, "zero"), tirx.const(0, dtype)))
 
     def _rounds(self, value: Value) -> bool:
         """Whether it is a cast to a float that is computed in a wider type."""
@@ -164,6 +189,8 @@ class Expressions(ABC):
         expr = self.value(source)
         if dtype == "bool" and source.dtype != "bool":
             return tirx.NE(expr, tirx.const(0, expr.ty.dtype))
+        if self._would_fold(Value("Cast", dtype, (source,))):
+            expr = self._unfolded(expr)
         if dtypes.bits(dtype) < 32 and self.in_kernel and _is_uniform(source):
             # TVM would compute it on the host, and then fail to pass so short a type.
             expr = self.uniform(source, expr)
@@ -251,6 +278,11 @@ def _bits_of(dtype: str) -> str:
 
 def _calls(value: Value, *names: str) -> bool:
     return value.op == "call" and value.data.rpartition(".")[2] in names
+
+
+def _is_static(value: Value) -> bool:
+    """Whether it is made of constants and indices alone."""
+    return value.op not in _AT_RUN_TIME and all(map(_is_static, value.children()))
 
 
 def _is_uniform(value: Value) -> bool:

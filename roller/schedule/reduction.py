@@ -22,10 +22,9 @@ def write(w: Writer, policy: ReductionPolicy, plan: Plan) -> None:
     """Unsplit, one launch does it all. Split, launch n leaves the parts of reduction n in global
     memory, and the later ones each combine those parts again, always in the same order.
     """
-    reductions, tilings = policy.kernel.reductions, policy.tilings(plan.block, plan.rstep)
+    reductions = policy.kernel.reductions
     results = [result for reduction in reductions for result in reduction.results]
-    size = tilings.points * plan.split
-    parts = {r: w.split_scratch(t, size) for r, t in zip(results, policy.carriers, strict=True)}
+    parts = dict(zip(results, w.split_scratch(policy.parts(plan)), strict=False))
     for number, (blocks, threads, _) in enumerate(policy.launches(plan)):
         last = number == len(reductions) or plan.split == 1
         with w.launch(blocks, threads) as ids:

@@ -24,7 +24,7 @@ class TiledKernel(ABC):
         self.k, self.tilings = policy.knobs(plan), policy.tilings(plan.block, plan.rstep)
         self.steps = ceildiv(self.tilings.depth.count, plan.split)  # of one block
         self.turn = counter("turn", self.steps)
-        self.parts = w.split_scratch(policy.partial_dtype, self.tilings.points * plan.split)
+        self.parts = w.split_scratch(policy.parts(plan))
 
     @abstractmethod
     def start(self, thread: Index) -> None:
@@ -136,7 +136,7 @@ class TiledKernel(ABC):
             self._epilogue(total, env, lanes, guard)
         else:
             place = self.part * self.tilings.points + self.tilings.offset()
-            part = Store(self.parts, (place,), cast(total, self.parts.dtype))
+            part = Store(self.parts[0], (place,), cast(total, self.parts[0].dtype))
             write_outputs(self.w, [part], {}, env, lanes, guard)
 
     def _epilogue(
@@ -148,7 +148,7 @@ class TiledKernel(ABC):
 
     def _add_parts(self) -> None:
         """A second launch adds a split's parts in a fixed order, so every run gives one result."""
-        w, dtype = self.w, self.parts.dtype
+        w, dtype = self.w, self.parts[0].dtype
         axes = tuple(axis for tiling in self.tilings[:3] for axis in tiling.axes)
         blocks, points = self.policy.launches(self.plan)[1][0], self.tilings.points
         lane, group = Axis("lane", FINISH_VECTOR), Axis("group", min(self.plan.split, 8))
@@ -162,7 +162,7 @@ class TiledKernel(ABC):
                 w.set(total.data, lane.index, zero(dtype))
             with w.loops(turn, unroll=False):
                 part = turn.index * group.extent + group.index
-                read = load(self.parts, [part * points + position])
+                read = load(self.parts[0], [part * points + position])
                 (value,) = fetch(
                     w, [read], {}, (group, lane), all_of((inside, below(part, self.plan.split)))
                 )

@@ -1,0 +1,80 @@
+"""What each launch of one of Roller's own configs needs, from its plan alone."""
+
+import math
+from collections.abc import Mapping
+
+from roller import dtypes
+from roller.config import Backend, Config
+from roller.emit import Launch, folds, idle, launches
+from roller.hardware import GPU
+from roller.model.index import Index, Variable
+from roller.model.value import Buffer
+from roller.node import PrimFuncNode
+from roller.report.arguments import slots
+from roller.report.growth import Grid, Growth, Sizes, Tensor
+from roller.report.rows import REGISTER_BYTES, Dims, Kernel, buffers_of, kernel_name
+
+
+def config_kernels(
+    name: str, node: PrimFuncNode, config: Config, gpu: GPU, bounds: Mapping[str, int]
+) -> list[Kernel]:
+    backend, made, slow = config.backend, launches(node, config), idle(node, config, gpu)
+    _, params, pooled = node.on(backend).program
+    bound = [
+        list(
+            dict.fromkeys(pooled[b][0] if b in pooled else b for b in (*x.kernel.buffers, *x.parts))
+        )
+        for x in made
+    ]
+    tensors = {
+        buffer: _tensor(buffer, buffer not in params, backend)
+        for buffer in (*params, *(buffer for buffers in bound for buffer in buffers))
+    }
+    growth, kernels = Growth(list(tensors.values()), bounds, gpu), []
+    scalars = [8] * len(node.model.symbols)
+    for index, (launch, buffers) in enumerate(zip(made, bound, strict=True)):
+        footprint, own_bytes = launch.footprint, launch.kernel.private_bytes(backend)
+        bindings, param_bytes = slots(len(buffers), scalars, gpu)
+        kernel = Kernel(
+            kernel_name(name, index),
+            buffers_of(footprint),
+            footprint.static_bytes,
+            footprint.dynamic_bytes,
+            block=(launch.threads, 1, 1),
+            registers=launch.registers,
+            bindings=bindings,
+            param_bytes=param_bytes,
+            local_bytes=own_bytes or launch.registers * REGISTER_BYTES,
+            warnings=(str(slow),) if slow and slow.kernel is launch.kernel else (),
+        )
+        own = [tensors[buffer] for buffer in buffers]
+        kernels.append(growth.completed(kernel, own, _grid(launch, backend)))
+    return kernels
+
+
+def _tensor(buffer: Buffer, is_scratch: bool, backend: Backend) -> Tensor:
+    dtype = backend.held_as(buffer.dtype) if is_scratch else buffer.dtype
+    return Tensor(buffer.name, buffer.size, dtypes.storage_bits(dtype), is_scratch)
+
+
+def _grid(launch: Launch, backend: Backend) -> Grid:
+    limit, is_folded = backend.max_grid_x, folds(launch.blocks, backend)
+
+    def at(sizes: Sizes) -> Dims:
+        if (count := _most(launch.blocks, sizes)) is None:
+            return None, None if is_folded else 1, 1
+        return (min(count, limit), -(-count // limit), 1) if is_folded else (count, 1, 1)
+
+    return Grid(at, sorted({symbol.name for symbol in launch.blocks.free}))
+
+
+def _most(count: Index, sizes: Sizes) -> int | None:
+    """At the given sizes, or at any lower value of a scalar that may be negative."""
+    if any(symbol.name not in sizes for symbol in count.free):
+        return None
+    signed = {s: Variable(s.name, s.lo, sizes[s.name]).index for s in count.free if s.lo < 0}
+    if not signed:
+        return int(count.evaluate({symbol: sizes[symbol.name] for symbol in count.free}))
+    exact = {s: Variable(s.name, *[sizes[s.name]] * 2).index for s in count.free}
+    most = count.subs(exact | signed).hi
+    return int(most) if math.isfinite(most) else None
