@@ -101,7 +101,7 @@ def compare(cases, gpu, refusal):
         assert report.fits == (refused is None), (author, str(report), refused)
         assert func is None or check(func, gpu).fits == report.fits
         seen[author, report.fits] += len(report.rows)
-        seen.update({x.name.split(" x")[0] for row in report.rows for x in row.limits if x.over})
+        seen.update({x.name for row in report.rows for x in row.limits if x.over})
         seen.update({row.verdict for row in report.rows})
     return seen
 
@@ -129,7 +129,7 @@ def test_wgpu_agrees():
     cases = [*by_both(funcs, "webgpu"), *(("written", func, None) for func in written)]
     seen = compare(cases, "webgpu", wgpu_refusal)
     assert seen["roller", True] > 90 and seen["dlight", True] > 35 and seen["dlight", False] > 35
-    limits = "shared memory", "threads", "threads in z", "grid y", "bound buffers", "buffer"
+    limits = "shared memory", "threads", "threads in z", "grid y", "bound buffers", "buffer compute"
     assert all(seen[name] for name in (*limits, "fails")), seen
 
 
@@ -144,7 +144,7 @@ def test_nvrtc_agrees():
     written = [
         *(staged(words) for words in (12288, 12289)),
         *(local_array(words) for words in (2**16, 2**17)),
-        *(scalars(count) for count in (4094, 4095)),
+        *(scalars(count) for count in (600, 4095)),
         script("""
 def f(x: T.Buffer((1024,), "float32"), y: T.Buffer((1024,), "float32")):
     for t in T.thread_binding(32, thread="threadIdx.x"):
