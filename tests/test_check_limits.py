@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from programs import apply, script
 from promise import best
 from test_check_output import run
-from test_check_scheduled import one_row, over
-from tvm import relax, te, topi
+from test_check_scheduled import one_row, over, staged
+from tvm import relax, te, tirx, topi
 from tvm.relax.frontend import nn
 
 from roller import apply_config, emit_configs, get_gpu, ops
@@ -170,7 +170,53 @@ def test_relax_operators_fail_by_name():
     mod, _ = Model().export_tvm({"forward": {"x": spec, "w": spec}})
     verdicts = {row.function: row.verdict for row in check(mod, "t4").rows}
     assert verdicts == {"negate": "fits", "relax.matmul": "fails", "relax.nn.softmax": "fails"}
+    assert not check(tvm.s_tir.Schedule(mod), "t4").fits
     assert check(relax.transform.LegalizeOps()(mod), "t4").fits
+
+
+def test_the_pass_that_a_row_names_lowers_its_operator():
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((64, 512), "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.sort(builder.emit_te(topi.negative, x)))
+    assert "DispatchSortScan" in check(builder.get(), "t4").rows[-1].reasons[0]
+    with get_gpu("t4").target:
+        assert check(relax.backend.DispatchSortScan()(builder.get()), "t4").fits
+
+
+@pytest.mark.parametrize("symbol", ["n", "seq"])
+def test_a_bound_on_the_models_symbol_reaches_its_kernels(symbol):
+    builder, n = relax.BlockBuilder(), tirx.Var(symbol, "int64")
+    kernel = builder.add_func(apply(topi.negative, ("n", 4096)), "negate")
+    x = relax.Var("x", relax.TensorType((n, 8, 4096), "float32"))
+    with builder.function("main", [x]):
+        rows = builder.emit(relax.op.reshape(x, (n * 8, 4096)))
+        builder.emit_func_output(relax.call_tir(kernel, [rows], rows.ty))
+    for most, verdict in ((1024, "fits"), (1025, "over")):  # 128 MiB
+        assert one_row(builder.get(), "webgpu", upper_bounds={symbol: most}).verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_an_index_in_int32_may_overflow(dtype):
+    x = te.placeholder((tirx.Var("n", dtype), 4096), "float16", "x")
+    func = te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] + x[i, j], "y")])
+    schedule = tvm.s_tir.Schedule(func)
+    blocks, threads = schedule.split(schedule.fuse(*schedule.get_loops("y")), [None, 128])
+    schedule.bind(blocks, "blockIdx.x")
+    schedule.bind(threads, "threadIdx.x")
+    assert check(schedule, "a100", upper_bounds={"n": 2**19 - 1}).fits
+    for bounds in ({"n": 2**19 + 1}, {}):
+        assert check(schedule, "a100", upper_bounds=bounds).fits == (dtype == "int64")
+        assert check(best(func, "a100"), "a100", upper_bounds=bounds).fits
+
+
+def test_opencl_has_no_dynamic_shared_memory():
+    assert one_row(staged(32), "opencl").fits
+    assert one_row(staged(32, "shared.dyn"), "opencl").verdict == "fails"
+
+
+def test_the_last_tenth_of_memory_is_in_doubt():
+    verdicts = [one_row(copy(gib * 2**27), "t4").verdict for gib in (14, 16, 17)]
+    assert verdicts == ["fits", "unknown", "over"]
 
 
 def test_adreno_targets():

@@ -117,10 +117,11 @@ def stated_bounds(func: Any) -> dict[str, int]:
     return arguments.bounds(func.attrs.get(ATTRIBUTE), ATTRIBUTE)
 
 
-def caller_bounds(mod: Any) -> dict[str, dict[str, int]]:
+def caller_bounds(mod: Any, given: Mapping[str, int] | None = None) -> dict[str, dict[str, int]]:
     """The bounds that Relax callers put on each PrimFunc's symbols, in the order of first call.
 
     A symbol is bounded only if nothing but `call_tir` uses the function, and each call bounds it.
+    `given` overrides what the callers state of their own symbols.
     """
     found: dict[str, dict[str, int]] = {}
     other_uses: Counter[str] = Counter()
@@ -128,7 +129,7 @@ def caller_bounds(mod: Any) -> dict[str, dict[str, int]]:
         other_uses.update(str(var.name_hint) for var in nodes(caller, tvm.ir.GlobalVar))
         if isinstance(caller, tirx.PrimFunc):
             continue
-        scope = Scope(stated_bounds(caller))
+        scope = Scope({**stated_bounds(caller), **(given or {})})
         for call in nodes(caller, tvm.ir.Call):
             if op_name(call).startswith("relax.call_tir"):
                 name = str(call.args[0].name_hint)

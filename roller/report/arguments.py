@@ -45,7 +45,8 @@ class HostMemory:
             self.unread.append(str(buffer.name))
         else:
             bits = dtypes.storage_bits(str(buffer.dtype))
-            self._by_buffer[buffer] = Tensor(str(buffer.name), count, bits, is_scratch)
+            narrow = bool(count.free) and all(n.ty.dtype == "int32" for n in buffer.shape)
+            self._by_buffer[buffer] = Tensor(str(buffer.name), count, bits, is_scratch, narrow)
 
     def tensor_of(self, pointer: Any) -> Tensor | None:
         calls = (

@@ -56,9 +56,11 @@ def check(
         Request(_configs(config), Pins(block, rstep, stages), typical),
         _names(functions),
     )
-    subjects = dict(_subjects(_unwrapped(mod), names, most, request, compile))
+    mod = _unwrapped(mod)
+    subjects = dict(_subjects(mod, names, most, request, compile))
     planned = {name: found for name, found in subjects.items() if isinstance(found, Planned)}
-    _require_symbols(typical.keys() | most.keys(), [found.func for found in subjects.values()])
+    own = typical.keys() | (most.keys() - _relax_symbols(mod, most))
+    _require_symbols(own, [found.func for found in subjects.values()])
     request.require_used(planned.values(), is_selection=bool(names))
     rows = [row for subject in subjects.values() for row in _rows(subject, targets)]
     for name, calls in (operators.unlowered(mod) if not names else {}).items():
@@ -128,11 +130,15 @@ def _subjects(
     compile: bool,
 ) -> Iterator[tuple[str, Scheduled | Planned]]:
     funcs, module = prim_funcs(mod), mod if isinstance(mod, tvm.IRModule) else tvm.IRModule()
-    from_callers = bounds.caller_bounds(module)
+    from_callers = bounds.caller_bounds(module, upper_bounds)
+    of_callers = _relax_symbols(module, upper_bounds)
     helpers = {name: scheduled.callees(func, module) for name, func in funcs.items()}
     for name in _selection(funcs, names, from_callers, helpers):
         func = funcs[name]
-        most = {**from_callers.get(name, {}), **bounds.stated_bounds(func), **upper_bounds}
+        derived = from_callers.get(name, {})
+        most = {**derived, **bounds.stated_bounds(func), **upper_bounds}
+        # The kernel's symbol may share a name with the model's, and stand for a multiple of it.
+        most |= {symbol: derived[symbol] for symbol in of_callers & derived.keys()}
         if scheduled.is_scheduled(func):
             yield name, Scheduled(name, func, helpers[name], most, compile)
         else:
@@ -173,6 +179,19 @@ def _runs_on_host(func: Any) -> bool:
     return on_cpu or bool(func.attrs.get("tirx.is_host_func"))
 
 
+def _relax_symbols(mod: Any, names: Iterable[str]) -> set[str]:
+    """Those of the names that a Relax function has as its own symbols."""
+    wanted = set(names)
+    funcs = mod.functions.values() if wanted and isinstance(mod, tvm.IRModule) else ()
+    types = [
+        p.ty
+        for func in funcs
+        if not isinstance(func, tvm.tirx.PrimFunc)
+        for p in getattr(func, "params", ())
+    ]
+    return wanted.intersection(str(var.name) for var in nodes(types, tvm.ir.Var))
+
+
 def _require_symbols(names: Iterable[str], funcs: list[Any]) -> None:
     """A misspelt name would otherwise change nothing, silently."""
     if missing := sorted(names):
@@ -183,7 +202,7 @@ def _require_symbols(names: Iterable[str], funcs: list[Any]) -> None:
 
 def _operator_row(name: str, calls: int, device: Device) -> Row:
     count = f"{calls} calls of {name} have" if calls > 1 else f"A call of {name} has"
-    errors = (f"{count} no PrimFunc. Apply relax.transform.LegalizeOps to the module first.",)
+    errors = (f"{count} no PrimFunc. Apply {operators.lowered_by(name)} to the module first.",)
     if isinstance(device, Trainium):
         return replace(trainium.blank(name, device), kernel=name, origin="operator", errors=errors)
     return judge(name, Kernel(name, errors=errors), device, "operator")

@@ -34,6 +34,8 @@ def missing_features(kernel: Any, allocations: list[Any], gpu: GPU) -> Iterator[
         if _KIND_OF_SCOPE.get(scope.partition(".")[0], gpu.kind) != gpu.kind:
             yield f"It uses the storage scope {scope}, which {gpu.kind} lacks."
             return
+    if gpu.kind == "opencl" and "shared.dyn" in scopes:
+        yield "TVM writes shared.dyn as each thread's own array on opencl. Use the scope shared."
     if gpu.kind in ("metal", "opencl", "webgpu"):
         return  # the code generator is the judge
     if (fragment := scopes.get("wmma.matrix_a")) is not None:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from roller.hardware import GPU
 from roller.model.index import Index
 from roller.read.bounds import unbounded
-from roller.report.rows import Binding, Dims, Kernel
+from roller.report.rows import Binding, Dims, Kernel, free_bytes
 
 Sizes: TypeAlias = Mapping[str, int]
 
@@ -28,6 +28,7 @@ class Tensor(NamedTuple):
     size: Index
     bits: int
     is_scratch: bool
+    in_32_bits: bool = False  # its author gave its symbolic size the type int32
 
     def elements(self, sizes: Sizes) -> int:
         """With 1 for each symbol that has no size."""
@@ -118,18 +119,24 @@ class Growth:
     def _advice(self, exceeds: Callable[[Sizes], bool], names: Sequence[str]) -> str:
         def is_too_large(size: int) -> bool:
             sizes = {**self.bounds, **dict.fromkeys(names, size)}
-            return not self._exists(sizes) or exceeds(sizes)
+            is_tight = _total(self.tensors, sizes) > free_bytes(self.gpu)
+            return is_tight or not self._exists(sizes) or exceeds(sizes)
 
         room = bisect.bisect(range(1, _LARGEST_SIZE), False, key=is_too_large)
         fits = f" It fits up to {','.join(f'{name}={room}' for name in names)}."
         return unbounded(names) + fits * bool(room)
 
     def _unindexable(self, tensors: Iterable[Tensor], sizes: Sizes) -> list[str]:
+        has_int64 = "int64" in self.gpu.dtypes
+        cause = (
+            "the kernel indexes them in int32. Make its sizes int64, or lower the bounds."
+            if has_int64
+            else f"{self.gpu.name} has no 64-bit integers to index them with. Lower the bounds."
+        )
         return [
-            f"{tensor.name} reaches {count:,} elements, and {self.gpu.name} has no 64-bit integers "
-            "to index them with. Lower the bounds."
-            for tensor in (() if "int64" in self.gpu.dtypes else tensors)
-            if (count := tensor.elements(sizes)) >= 2**31
+            f"{tensor.name} reaches {count:,} elements, and {cause}"
+            for tensor in tensors
+            if (tensor.in_32_bits or not has_int64) and (count := tensor.elements(sizes)) >= 2**31
         ]
 
 

@@ -198,7 +198,7 @@ def judge(function: str, kernel: Kernel, gpu: GPU, origin: Origin) -> Row:
         limiter=limiter,
         buffers=kernel.buffers,
         limits=_limits(kernel, gpu),
-        doubts=kernel.doubts,
+        doubts=(*kernel.doubts, *_memory_doubts(kernel, gpu)),
         warnings=kernel.warnings,
         errors=kernel.errors,
         unbounded=kernel.unbounded,
@@ -206,6 +206,20 @@ def judge(function: str, kernel: Kernel, gpu: GPU, origin: Origin) -> Row:
         registers=kernel.registers,
         compiled=kernel.compiled,
     )
+
+
+def free_bytes(gpu: GPU) -> int:
+    """What is sure to be left by the driver and ECC. Elsewhere the profile has only that share."""
+    return gpu.memory_bytes * 9 // 10 if gpu.kind in ("cuda", "rocm") else gpu.memory_bytes
+
+
+def _memory_doubts(kernel: Kernel, gpu: GPU) -> list[str]:
+    if not free_bytes(gpu) < (kernel.memory_bytes or 0) <= gpu.memory_bytes:
+        return []
+    return [
+        f"Tensors and scratch take {kernel.memory_bytes:,} B of {gpu.memory_bytes:,}, and the "
+        "driver and ECC may take a tenth. Lower the sizes or their bounds."
+    ]
 
 
 def _limits(kernel: Kernel, gpu: GPU) -> tuple[Limit, ...]:

@@ -127,9 +127,13 @@ class Scheduled:
         extents = dict(zip(tags, args[split:], strict=True))
         inside = scope.binding(dict(zip(func.params, args[:split], strict=False)))
         kernel = self._block(Kernel(str(name.value)), func, extents, inside, gpu)
+        bound = list(filter(None, map(memory.tensor_of, args[:split])))
+        # A branch on the host, as in Roller's own schedules, may keep 32-bit indices in range.
+        if any(t.in_32_bits for t in bound) and (scope.conditions or _has_wide_index(func)):
+            bound = [tensor._replace(in_32_bits=False) for tensor in bound]
         kernel = growth.completed(
             kernel._replace(doubts=(*kernel.doubts, *map(_UNREAD.format, memory.unread))),
-            list(filter(None, map(memory.tensor_of, args[:split]))),
+            bound,
             _grid({tag: n for tag, n in extents.items() if tag.startswith("blockIdx")}, scope),
         )
         threads = product((kernel.block or ()) + (kernel.grid or ()))
@@ -192,6 +196,11 @@ def _compiled(kernel: Kernel, finished: Any, gpu: GPU) -> Kernel:
         return kernel._replace(warnings=(*kernel.warnings, f"{NOT_COMPILED} {reason}"))
     refusals = [f"{answer.compiler} refuses it: {answer.refusal}"] if answer.refusal else []
     return kernel._replace(compiled=answer, errors=(*kernel.errors, *refusals))
+
+
+def _has_wide_index(kernel: Any) -> bool:
+    accesses = nodes(kernel.body, (tirx.BufferStore, tvm.ir.TensorLoad))
+    return any("int64" in str(index.ty.dtype) for access in accesses for index in access.indices)
 
 
 def _grid(extents: Mapping[str, Any], scope: Scope) -> Grid:
