@@ -137,7 +137,7 @@ def _as_module(text: str, path: str) -> Iterator[types.ModuleType]:
 
 
 def _script_failure(error: BaseException, text: str, path: str) -> str:
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError) or "\0" in text:  # a ValueError before Python 3.11.4
         return f"{path} is not TVMScript: {error}. {_FORMS}"
     if "# Metadata omitted" in text and "metadata" in str(error):
         return f"{path} lacks its constants. Print it with script(show_meta=True), or save JSON."
