@@ -78,10 +78,8 @@ def _warnings(node: "PrimFuncNode", config: "Config", gpu: "GPU") -> list[str]:
     from roller.report.launches import config_kernels
     from roller.report.rows import judge
 
-    sizes = {
-        symbol.name: n for symbol, (_, n) in zip(node.model.symbols, config.sizes, strict=False)
-    }
-    rows = [judge("", k, gpu, "chosen") for k in config_kernels("", node, config, gpu, sizes)]
+    kernels = config_kernels("", node, config, gpu, dict(config.sizes))
+    rows = [judge("", kernel, gpu, "chosen") for kernel in kernels]
     over = (str(limit) for row in rows for limit in row.limits if limit.over)
     return list(dict.fromkeys([*over, *(warning for row in rows for warning in row.warnings)]))
 

@@ -83,12 +83,11 @@ def enlarged(gpu: GPU, smem_bytes: int, factor: int) -> GPU:
     """The GPU with at least so much shared memory for a block, and `factor` times the rest."""
     unit = gpu.smem_granularity_bytes
     most = max(gpu.max_smem_bytes, -(-smem_bytes // unit) * unit)
-    threads = max(gpu.max_threads, min(gpu.max_threads * factor, _AMPLE_THREADS))
     return replace(
         gpu,
         max_smem_bytes=most,
         sm_smem_bytes=max(gpu.sm_smem_bytes, most + gpu.reserved_smem_bytes),
-        max_threads=threads,
+        max_threads=max(gpu.max_threads, min(gpu.max_threads * factor, _AMPLE_THREADS)),
         sm_threads=gpu.sm_threads * factor,
         max_registers=max(gpu.max_registers, min(gpu.max_registers * factor, _AMPLE_REGISTERS)),
         block_registers=gpu.block_registers * factor,
